@@ -14,10 +14,10 @@ from ray.tune.registry import ENV_CREATOR, _global_registry
 from rltutor.errors import InputError, check_number
 from rltutor.modules.connectors import AddPrevActionAndReward
 from rltutor.runtime.adapt import as_rllib, with_lifted_masks
-from rltutor.runtime.guards import install
+from rltutor.runtime.quiet import silence_harmless_messages
 from rltutor.runtime.runner import TallyingRunner
 
-install()  # A config logs RLlib's harmless messages before anything starts Ray.
+silence_harmless_messages()  # A config logs some before anything starts Ray.
 
 _BATCH_ADVICE = "A batch is `windows_per_batch` windows of model_config's `max_seq_len` steps."
 

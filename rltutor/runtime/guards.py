@@ -14,10 +14,12 @@ They apply to stock algorithms too, and none changes what an algorithm computes 
 
 import functools
 import gc
+import sys
 import time
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -38,22 +40,44 @@ BYTES_PER_RUNNER = 400 * 2**20  # A process with torch and RLlib imported.
 runners_share_cpus = False  # True while the Ray in use is the local one that `start` made.
 
 
+_repairs = ExitStack()
+_installed = False
+
+
 def install() -> None:
     """Put the adjustments in place in this process. Calling it again changes nothing."""
     silence_harmless_messages()
-    _patch_rllib()
+    if _installed:
+        return
+    manager, method = FaultTolerantActorManager, functools.partialmethod
+    raise_bugs = staticmethod(functools.partial(_raise_bugs, manager.handle_remote_call_result_errors))
+    for owner, name, value in [
+        (EnvRunner, "_try_env_step", method(_step, EnvRunner._try_env_step)),
+        (EnvRunner, "_try_env_reset", method(_reset, EnvRunner._try_env_reset)),
+        (EnvRunnerGroup, "add_workers", method(_add_runners, EnvRunnerGroup.add_workers)),
+        (manager, "handle_remote_call_result_errors", raise_bugs),
+        (multi_agent_env_runner, "MultiAgentEpisode", TurnSafeEpisode),
+        (trainable.Trainable, "_setup_logdir", _wrap_logdir(trainable.Trainable._setup_logdir)),
+        (trainable, "DEFAULT_STORAGE_PATH", trainable.DEFAULT_STORAGE_PATH),
+        (sys.modules[__name__], "_installed", True),
+    ]:
+        _repairs.enter_context(replaced(owner, name, value))
 
 
-@functools.cache
-def _patch_rllib() -> None:
-    EnvRunner._try_env_step = functools.partialmethod(_step, EnvRunner._try_env_step)
-    EnvRunner._try_env_reset = functools.partialmethod(_reset, EnvRunner._try_env_reset)
-    EnvRunnerGroup.add_workers = functools.partialmethod(_add_runners, EnvRunnerGroup.add_workers)
-    FaultTolerantActorManager.handle_remote_call_result_errors = staticmethod(
-        functools.partial(_raise_bugs, FaultTolerantActorManager.handle_remote_call_result_errors)
-    )
-    multi_agent_env_runner.MultiAgentEpisode = TurnSafeEpisode
-    trainable.Trainable._setup_logdir = _wrap_logdir(trainable.Trainable._setup_logdir)
+def uninstall() -> None:
+    """Leave RLlib as it comes, in this process."""
+    _repairs.close()
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: Any) -> Iterator[None]:
+    """Give an attribute of a class or a module another value for a while."""
+    before = vars(owner)[name]
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
 
 
 def _step(runner: EnvRunner, stock: Callable[..., Any], actions: Any) -> Any:

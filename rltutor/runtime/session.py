@@ -19,6 +19,8 @@ from ray._private import ray_constants, services
 from rltutor.errors import InputError
 from rltutor.runtime import guards
 from rltutor.runtime.cluster import check_cluster, find_head
+from rltutor.runtime.guards import replaced
+from rltutor.runtime.quiet import silence_harmless_messages
 
 # Ray puts Unix sockets under its temporary folder. Their paths hold 103 bytes on macOS, of which
 # Ray's own part takes up to 67.
@@ -29,7 +31,7 @@ _OBJECT_STORE_BYTES = 512 * 2**20
 _undo = ExitStack()
 
 
-def start(*, num_cpus: int | None = None, address: str | None = None) -> None:
+def start(*, num_cpus: int | None = None, address: str | None = None, repairs: bool = True) -> None:
     """Start Ray quietly, or do nothing if it is already running.
 
     The Ray started here listens on loopback only, makes no outside request and writes nothing to the
@@ -40,6 +42,8 @@ def start(*, num_cpus: int | None = None, address: str | None = None) -> None:
         num_cpus: The CPUs Ray may schedule on. Default: all of them.
         address: The "host:port" of a running Ray cluster to join instead, or "auto". This machine must
             be one of its nodes.
+        repairs: False leaves RLlib exactly as it comes, until the next `start()`. Building one of the
+            course's algorithms calls that.
     """
     if num_cpus is not None and (isinstance(num_cpus, bool) or not isinstance(num_cpus, int) or num_cpus < 1):
         raise InputError(f"num_cpus must be a whole number, at least 1, but is {num_cpus!r}.")
@@ -48,17 +52,25 @@ def start(*, num_cpus: int | None = None, address: str | None = None) -> None:
     address = None if address == "local" else address  # Ray's word for "start a new one".
     if num_cpus is not None and address is not None:
         raise InputError("A running cluster has its own CPUs. Give num_cpus or address, not both.")
-    guards.install()
+    silence_harmless_messages()
     if ray.is_initialized():
         _refuse_another_ray(num_cpus, address)
-        return
+    else:
+        _start(num_cpus, address)
+    if repairs:
+        guards.install()
+    else:
+        guards.uninstall()
+
+
+def _start(num_cpus: int | None, address: str | None) -> None:
     stop()  # Forget a Ray that was shut down behind our back.
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(1)
     try:
         _undo.enter_context(_environment(RAY_USAGE_STATS_ENABLED="0"))
         # Jupyter ends a kernel with SIGTERM, which this handler would report as a crash.
-        _undo.enter_context(_replaced(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True))
+        _undo.enter_context(replaced(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True))
         if address is None:
             _start_on_loopback(num_cpus)
         else:
@@ -71,8 +83,9 @@ def start(*, num_cpus: int | None = None, address: str | None = None) -> None:
 
 
 def stop() -> None:
-    """Shut Ray down, or leave the cluster. Agents keep working; algorithms must be built again."""
+    """Shut Ray down, or leave the cluster, and undo the repairs. Agents work on; algorithms do not."""
     ray.shutdown()
+    guards.uninstall()
     _undo.close()
 
 
@@ -89,12 +102,12 @@ def _join(address: str) -> None:
 def _stay_on_loopback() -> None:
     # Ray reads this switch when it is imported, here and in each process it starts.
     _undo.enter_context(_environment(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"))
-    _undo.enter_context(_replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))
+    _undo.enter_context(replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))
 
 
 def _start_on_loopback(num_cpus: int | None) -> None:
     _stay_on_loopback()
-    _undo.enter_context(_replaced(guards, "runners_share_cpus", True))
+    _undo.enter_context(replaced(guards, "runners_share_cpus", True))
     if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & set(os.environ):
         # Without a token in the environment, Ray writes one to the home folder.
         _undo.enter_context(_environment(RAY_AUTH_TOKEN=secrets.token_hex(32)))
@@ -102,7 +115,7 @@ def _start_on_loopback(num_cpus: int | None) -> None:
         tokens.reset_cache()
         _undo.callback(tokens.reset_cache)
     # The dashboard process asks cloud metadata addresses where it runs, even with the dashboard off.
-    with _replaced(services, "start_api_server", lambda *args, **kwargs: (None, None)):
+    with replaced(services, "start_api_server", lambda *args, **kwargs: (None, None)):
         ray.init(
             "local",
             num_cpus=num_cpus,
@@ -138,16 +151,6 @@ def _refuse_another_ray(num_cpus: int | None, address: str | None) -> None:
         joined = ray.get_runtime_context().gcs_address
         if services.canonicalize_bootstrap_address(build_address(*find_head(address))) != joined:
             raise InputError(f"Ray is already joined to the cluster at {joined}. Call rltutor.stop() first.")
-
-
-@contextmanager
-def _replaced(owner: object, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
 
 
 @contextmanager
