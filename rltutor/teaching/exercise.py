@@ -1,77 +1,137 @@
-"""Exercises: check a reader's function by what it does, and carry on whatever the outcome."""
+"""Exercises: check a reader's function or class by what it does, and carry on whatever the outcome."""
 
-from collections.abc import Callable, Mapping, Sequence
+import inspect
+import os
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from IPython.display import display
 
 from rltutor.drawing import GREEN, GREY, ORANGE
-from rltutor.teaching.display import code_html, note, source_of, text_html
+from rltutor.errors import STRICT_VARIABLE
+from rltutor.teaching.display import code_html, note, text_html
+from rltutor.teaching.failures import causes, explain, unwritten
+from rltutor.teaching.source import notebook, paste, standalone
+
+NOT_STARTED = "Not started."
 
 
 class Mistake(Exception):
     """Raised by a check, with the likely cause in words that the reader can act on."""
 
 
+class SolutionFails(AssertionError):
+    """The solution shown would not pass if the reader pasted it over the stub."""
+
+
 @dataclass(frozen=True)
 class Exercise:
-    """A function for the reader to write.
+    """A function or class for the reader to write.
 
     Attributes:
-        reference: The package's own function. It is the solution shown, and the stand-in.
+        reference: The package's own. It is the solution shown, and the stand-in.
         test: Calls an answer, and raises `Mistake` if it is wrong.
         hints: From gentlest to plainest.
     """
 
     reference: Callable[..., Any]
-    test: Callable[[Callable[..., Any]], None]
+    test: Callable[[Any], None]
     hints: Sequence[str] = ()
+
+    _part_of: ClassVar[str] = "lesson"
+
+    @property
+    def solution(self) -> str:
+        """The source to paste over the stub."""
+        return standalone(self.reference)
 
     def verdict(self, answer: Callable[..., Any]) -> str | None:
         """What is wrong with `answer`, or None if nothing is."""
-        try:
-            with torch.random.fork_rng(devices=[]):
-                torch.manual_seed(0)
-                self.test(answer)
-        except NotImplementedError:
-            return NOT_STARTED
-        except Mistake as mistake:
-            return str(mistake)
-        except Exception as error:
-            return f"Your function raised {type(error).__name__}: {error}"
-        return None
+        return _problem(self._failure(answer), answer)
 
     def check(self, answer: Callable[..., Any]) -> Callable[..., Any]:
-        """Say whether `answer` is right. Returns it if so, and otherwise the reference."""
-        problem = self.verdict(answer)
+        """Say whether `answer` is right. Returns it if so, and otherwise the reference.
+
+        Under the tests and `rltutor run`, it also raises unless the solution would pass in this notebook.
+        """
         if answer is self.reference:
-            note(
-                "This is the reference.", "Run the cell that defines your own function, then this one.", GREY
-            )
-        elif problem is None:
-            note("Correct.", "The rest of the lesson runs your function.", GREEN)
+            note("This is the reference.", f"Run the cell that defines your own {_kind(answer)}.", GREY)
             return answer
-        elif problem == NOT_STARTED:
-            note(NOT_STARTED, "The lesson goes on with the reference.", GREY)
+        failure, goes_on = self._failure(answer), f"{self._part_of} goes on with the reference."
+        if failure is None:
+            note("Correct.", f"The rest of the {self._part_of} runs your {_kind(answer)}.", GREEN)
+            return answer
+        if stub := unwritten(failure, answer):
+            which = "" if stub == getattr(answer, "__name__", stub) else f"`{stub}` is still to write. "
+            note(NOT_STARTED, f"{which}The {goes_on}", GREY)
         else:
-            note("Not yet.", f"{problem.rstrip('.')}. For now the lesson goes on with the reference.", ORANGE)
-        return self.reference
+            note("Not yet.", f"{_problem(failure, answer)} For now the {goes_on}", ORANGE)
+        if os.environ.get(STRICT_VARIABLE) == "1":
+            self._try_solution()
+        return self._stand_in()
 
     def help(self) -> None:
         """Display the hints and the solution, each folded away."""
         parts = {f"Hint {number}": f"<p>{text_html(hint)}</p>" for number, hint in enumerate(self.hints, 1)}
-        parts["Solution"] = code_html(source_of(self.reference))
+        parts["Solution"] = code_html(self.solution)
         folded = "".join(
             f'<details><summary style="cursor: pointer; display: list-item">{title}</summary>{body}</details>'
             for title, body in parts.items()
         )
         display({"text/html": folded, "text/plain": "Hints and a solution fold out here."}, raw=True)
 
+    def _stand_in(self) -> Callable[..., Any]:
+        return self.reference
 
-NOT_STARTED = "Not started."
+    def _failure(self, answer: Callable[..., Any]) -> Exception | None:
+        try:
+            with _own_random_numbers():
+                self.test(answer)
+        except Exception as error:
+            return error
+        return None
+
+    def _try_solution(self) -> None:
+        name, namespace = self.reference.__name__, dict(notebook())
+        try:
+            paste(self.solution, namespace, "solution")
+        except Exception as error:
+            raise SolutionFails(f"The solution for `{name}` cannot be pasted here: {error!r}") from error
+        if problem := self.verdict(namespace[name]):
+            raise SolutionFails(f"The solution for `{name}` fails when pasted here. {problem}")
+
+
+def _kind(answer: Any) -> str:
+    return "class" if inspect.isclass(answer) else "function"
+
+
+def _problem(failure: Exception | None, answer: Any) -> str | None:
+    if failure is None:
+        return None
+    if unwritten(failure, answer):
+        return NOT_STARTED
+    mistakes = [str(cause) for cause in causes(failure) if isinstance(cause, Mistake)]
+    text = (mistakes[-1] if mistakes else explain(failure, answer)).strip()
+    return text if text.endswith((".", "?", "!")) else f"{text}."
+
+
+@contextmanager
+def _own_random_numbers() -> Iterator[None]:
+    """Every check draws the same numbers, and none changes those that the notebook draws next."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            for seed in (random.seed, np.random.seed, torch.manual_seed):
+                seed(0)
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 def expect(
@@ -87,7 +147,11 @@ def expect(
     """
     if got is None or got is Ellipsis:
         raise Mistake("Your function returns nothing. Is a `return` missing?")
-    got, want = _numbers(got), _numbers(want)
+    want = _numbers(want)
+    try:
+        got = _numbers(got)
+    except (RuntimeError, TypeError, ValueError):
+        raise Mistake(f"Your result should {_shape(want)}, but is a `{type(got).__name__}`.") from None
 
     def matches(other: np.ndarray) -> bool:
         return got.shape == other.shape and np.allclose(got, other, rtol=1e-4, atol=atol, equal_nan=True)
@@ -98,8 +162,12 @@ def expect(
         if matches(_numbers(wrong)):
             raise Mistake(message)
     if got.shape != want.shape:
-        raise Mistake(f"Your result has shape {list(got.shape)}, but should have shape {list(want.shape)}.")
-    yours, right = (np.array2string(x, precision=3, threshold=16, separator=", ") for x in (got, want))
+        found = f"has shape {list(got.shape)}" if got.ndim else "is a single number"
+        raise Mistake(f"Your result {found}, but should {_shape(want)}.")
+    yours, right = (
+        np.array2string(x, threshold=16, separator=", ", formatter={"all": "{:.5g}".format})
+        for x in (got, want)
+    )
     raise Mistake(
         f"{case + ', your' if case else 'Your'} function gives `{yours}`, but the answer is `{right}`."
     )
@@ -107,3 +175,7 @@ def expect(
 
 def _numbers(value: Any) -> np.ndarray:
     return np.asarray(value.detach() if isinstance(value, torch.Tensor) else value).astype(float)
+
+
+def _shape(want: np.ndarray) -> str:
+    return f"have shape {list(want.shape)}" if want.ndim else "be a single number"

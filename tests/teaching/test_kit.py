@@ -44,7 +44,7 @@ def test_a_right_answer_is_what_the_lesson_runs(shown):
     [
         (stub, "Not started."),
         (lambda x: x**2, "You squared it."),
-        (lambda x: x, "For 3, your function gives `3.`, but the answer is `6.`"),
+        (lambda x: x, "For 3, your function gives `3`, but the answer is `6`."),
         (lambda x: [6, 6], "shape [2]"),
         (lambda x: None, "`return` missing"),
         (lambda x: x / 0, "raised ZeroDivisionError"),
