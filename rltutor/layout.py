@@ -11,7 +11,7 @@ from rltutor.files import COURSE_ROOT, PathLike, absolute, atomic_file
 # Holds the digest of each file as it was laid out, which tells a reader's edit from an older edition.
 RECORD = ".rltutor.json"
 # pyproject.toml puts the same files into a wheel.
-_PATTERNS = ("notebooks/[0-9][0-9]_*.ipynb", "data/*.*", "docs/*.md", "docs/*.png")
+_PATTERNS = ("notebooks/[0-9][0-9]_*.ipynb", "examples/*.py", "data/*.*", "docs/*.md", "docs/*.png")
 
 
 @dataclass
@@ -35,7 +35,7 @@ def is_installed(path: Path) -> bool:
 
 
 def lay_out(folder: PathLike) -> Changes:
-    """Copy the lessons, their data and the manual. A file is replaced only if nobody has changed it."""
+    """Copy the notebooks, examples, data and manual. A file is replaced only if nobody has changed it."""
     target, changes = absolute(folder), Changes()
     if is_installed(target) or (target.exists() and not target.is_dir()):
         raise InputError(f"{target} is a file, or part of the package. Name a folder of your own.")

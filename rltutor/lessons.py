@@ -26,7 +26,7 @@ _RUN = "rltutor"  # Where an executed copy's metadata says how its run went.
 
 
 def all_lessons() -> list[Path]:
-    """The lessons, in order: the reader's own copies, when working in a folder that was laid out."""
+    """The lessons and builds, in order: the reader's own copies, inside a folder that was laid out."""
     course = course_folder()
     folder = NOTEBOOKS if course == COURSE_ROOT else course / "notebooks"
     lessons = sorted(folder.glob("[0-9][0-9]_*.ipynb"))
@@ -149,8 +149,8 @@ def _outcome(output: Path, seconds: float, claims: tuple[Claim, ...], error: str
 
 
 def _inputs(lesson: Path, parameters: Mapping[str, Any]) -> str:
-    """A digest of the lesson, its parameters and the package's source."""
-    files = [lesson, *sorted(Path(__file__).parent.rglob("*.py"))]
+    """A digest of the lesson, its parameters, and the source of the package and the examples."""
+    files = [lesson, *sorted(Path(__file__).parent.rglob("*.py")), *sorted(COURSE_ROOT.glob("examples/*.py"))]
     parts = [repr(sorted(parameters.items())).encode(), *(path.read_bytes() for path in files)]
     return hashlib.sha256(b"\0".join(parts)).hexdigest()
 

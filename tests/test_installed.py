@@ -45,7 +45,7 @@ class Install:
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     folder = tmp_path_factory.mktemp("source")
-    for name in ("rltutor", "notebooks", "data", "docs"):
+    for name in ("rltutor", "notebooks", "examples", "data", "docs"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore", ".gitattributes"):
         shutil.copy(ROOT / name, folder)
@@ -79,6 +79,7 @@ def test_lab_lays_out_the_whole_course_and_keeps_edits(way, request, source, tmp
     assert "Name a folder" in call(install.command, "lab", cwd=tmp_path, code=2)
     call(install.command, "lab", mine, "--no-open", cwd=tmp_path)
     assert contents(mine / "data") == contents(source / "data")
+    assert contents(mine / "examples") == contents(source / "examples") != {}
     names = sorted(path.name for path in source.glob("notebooks/[0-9][0-9]_*.ipynb"))
     assert sorted(contents(mine / "notebooks")) == names
 
@@ -92,6 +93,12 @@ def test_lab_lays_out_the_whole_course_and_keeps_edits(way, request, source, tmp
     (mine / "notebooks" / names[0]).write_text("my answers")
     call(install.command, "lab", mine, "--no-open", cwd=tmp_path)
     assert (mine / "notebooks" / names[0]).read_text() == "my answers"
+
+
+def test_a_build_finds_its_example_in_the_package(from_wheel, tmp_path):
+    code = "from rltutor.teaching.builds.maml import build; print(build.path, build.solution('run'))"
+    found = call(from_wheel.command.with_name("python"), "-c", code, cwd=tmp_path)
+    assert str(from_wheel.package.resolve()) in found and "def run(" in found
 
 
 def test_lesson_02_passes_and_writes_nothing_into_the_package(from_wheel, tmp_path):

@@ -131,7 +131,7 @@ def test_a_committed_lesson_holds_one_clean_run(path):
     assert re.search(r"Run time:\*\* about \d+ s", cells[0].source)
     assert path.stat().st_size < 1_500_000
     prose = "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
-    links = re.findall(r"\]\(([\w./]+\.(?:ipynb|md))", prose)
+    links = re.findall(r"\]\(([\w./]+\.(?:ipynb|md|py))", prose)
     assert [link for link in links if not (path.parent / link).exists()] == []
 
 

@@ -15,7 +15,7 @@ from IPython.display import display
 from rltutor.drawing import GREEN, GREY, ORANGE
 from rltutor.errors import STRICT_VARIABLE
 from rltutor.teaching.display import code_html, note, text_html
-from rltutor.teaching.failures import causes, explain, unwritten
+from rltutor.teaching.failures import causes, explain, type_name, unwritten
 from rltutor.teaching.source import notebook, paste, standalone
 
 NOT_STARTED = "Not started."
@@ -151,7 +151,7 @@ def expect(
     try:
         got = _numbers(got)
     except (RuntimeError, TypeError, ValueError):
-        raise Mistake(f"Your result should {_shape(want)}, but is a `{type(got).__name__}`.") from None
+        raise Mistake(f"Your result should {_shape(want)}, but is of type `{type_name(got)}`.") from None
 
     def matches(other: np.ndarray) -> bool:
         return got.shape == other.shape and np.allclose(got, other, rtol=1e-4, atol=atol, equal_nan=True)

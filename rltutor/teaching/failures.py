@@ -48,6 +48,11 @@ def explain(error: BaseException, answer: Any) -> str:
     return f"Calling your {kind}, or using what it gave, raised {_headline(error)}"
 
 
+def type_name(value: Any) -> str:
+    """The name of `value`'s class, or of its nearest public base."""
+    return next(base.__name__ for base in type(value).__mro__ if not base.__name__.startswith("_"))
+
+
 def _frames(error: BaseException, answer: Any) -> list[_Frame]:
     homes = {"__main__", getattr(answer, "__module__", None)}
     frames = []
@@ -64,8 +69,7 @@ def _frames(error: BaseException, answer: Any) -> list[_Frame]:
 
 def _headline(error: BaseException) -> str:
     """The error's type and message, without the names of a check's own props."""
-    kind = next(base.__name__ for base in type(error).__mro__ if not base.__name__.startswith("_"))
-    text = f"{kind}: {error}".strip().removesuffix(":")
+    text = f"{type_name(error)}: {error}".strip().removesuffix(":")
     if remote := re.search(r'.*File "[^\n]+", line \d+[^\n]*\n(?: [^\n]*\n)*(.+)', text, re.DOTALL):
         text = remote[1]
     text = re.sub(r"[\w.]+\.<locals>\.", "", text).replace("shape []", "no axes")

@@ -1,12 +1,21 @@
 import base64
+import importlib
 import io
+import pkgutil
+import random
+import re
+import traceback
+import types
 
+import numpy as np
 import pandas as pd
 import pytest
+import torch
 from PIL import Image
+from ray.exceptions import RayTaskError
 
 from rltutor import InputError
-from rltutor.teaching import Exercise, animate, claim, data_path, expect, plot_seeds, show
+from rltutor.teaching import Exercise, Mistake, animate, claim, data_path, exercises, expect, plot_seeds, show
 from rltutor.teaching.claims import ClaimMissed
 
 
@@ -98,3 +107,107 @@ def test_an_animation_has_its_frames(shown):
 def test_missing_data_is_named():
     with pytest.raises(InputError, match="no nothing.csv"):
         data_path("nothing.csv")
+
+
+def wrapping(answer):
+    """Calls an answer as RLlib calls a module's `setup`, with errors of its own on top."""
+    try:
+        answer()
+    except Exception as error:
+        raise RuntimeError("Could not build the module.") from error
+
+
+class Unwritten:
+    def __init__(self):
+        raise NotImplementedError
+
+
+class Broken:
+    def __init__(self):
+        self.size = {}["width"]
+
+
+class Forwardless(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self(1)
+
+
+def misusing():
+    def step():
+        raise Mistake("You step too far")
+
+    step()
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        (Unwritten, r"Not started\."),
+        (Broken, r"Line \d+ .* `self.size = \{\}\[\"width\"\]`, raised KeyError: 'width'\."),
+        (Forwardless, r"Line \d+ .* `self\(1\)`, raised NotImplementedError: .*\"forward\".*"),
+        (misusing, r"You step too far\."),
+    ],
+)
+def test_a_wrapped_error_is_read_at_its_cause(answer, message):
+    assert re.fullmatch(message, Exercise(double, wrapping).verdict(answer))
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"), [(Unwritten, "Not started."), (Broken, "raised KeyError: 'width'.")]
+)
+def test_an_error_from_another_process_is_read_from_its_text(answer, message):
+    def remotely(answer):
+        try:
+            answer()
+        except Exception:
+            text = traceback.format_exc()
+        raise RayTaskError("sample", text, RuntimeError(), proctitle="ray::Runner", pid=1, ip="127.0.0.1")
+
+    check = types.FunctionType(remotely.__code__, globals() | {"__name__": "a check"})
+    assert Exercise(double, check).verdict(answer).endswith(message)
+
+
+EXERCISES = [
+    one
+    for module in pkgutil.iter_modules(exercises.__path__)
+    for one in vars(importlib.import_module(f"{exercises.__name__}.{module.name}")).values()
+    if isinstance(one, Exercise)
+]
+WRONG = [
+    lambda *given: None,
+    lambda *given: 1.5,
+    lambda *given: torch.ones(7),
+    lambda *given: {"a": 1},
+    lambda *given: given[0],
+    lambda *given: given[0].nothing,
+    lambda *given: given[0](1, 2, 3, 4),
+    lambda *given: given[0].reset(1, 2, 3),
+    lambda *given: len(given[-1]) + given[0][9],
+    lambda *given: np.ones(2) + np.array("a"),
+    lambda *given: torch.tensor(1.0).add_(torch.ones(2)),
+    lambda: 0,
+]
+
+
+@pytest.mark.parametrize("exercise", EXERCISES, ids=lambda exercise: exercise.reference.__name__)
+def test_every_message_reads_cleanly(exercise, shown, monkeypatch):
+    monkeypatch.delenv("RLTUTOR_STRICT")
+    for answer in WRONG:
+        exercise.check(answer)
+    said = [output["text/plain"] for output in shown]
+    assert all(text.startswith("Not yet.") for text in said)
+    untidy = r"[.?!]`?\.(?!\.) For now|\d\.[`,\]]|shape \[\]|\b_[A-Z]|<locals>|SimpleNamespace"
+    assert [text for text in said if re.search(untidy, text)] == []
+
+
+def test_a_check_leaves_the_notebooks_random_numbers_alone():
+    def draws(answer=None):
+        return random.random(), np.random.rand(), torch.rand(()).item()
+
+    results = []
+    for checking in (False, True):
+        random.seed(1), np.random.seed(1), torch.manual_seed(1)
+        assert not checking or Exercise(double, draws).verdict(double) is None
+        results.append(draws())
+    assert results[0] == results[1]

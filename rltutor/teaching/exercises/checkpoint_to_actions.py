@@ -7,10 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from rltutor.inference.preprocessing import normalise
+from rltutor.inference import preprocessing
 from rltutor.teaching.exercise import Exercise, Mistake, expect
 
 Answer = Callable[..., Any]
+
+
+def normalise(obs: np.ndarray, mean: np.ndarray, std: np.ndarray) -> np.ndarray:
+    """What a frozen MeanStdFilter makes of `obs`."""
+    return np.clip((obs - mean) / std, -10, 10).astype(obs.dtype)
 
 
 def rescale(action: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
@@ -47,7 +52,8 @@ def _test_normalise(answer: Answer) -> None:
             "A value far from the mean must be clipped, to between -10 and 10.": (obs - mean) / std,
             "You clip on one side only.": np.minimum((obs - mean) / std, 10),
         }
-        expect(got, normalise(obs, mean, std), mistakes=mistakes, case=f"For the observation {values}")
+        want = preprocessing.normalise(obs, mean, std)
+        expect(got, want, mistakes=mistakes, case=f"For the observation {values}")
     if getattr(got, "dtype", None) != np.float32:
         raise Mistake("The values are right, but the network wants float32. End with `.astype(obs.dtype)`.")
 

@@ -9,8 +9,24 @@ import torch
 
 from rltutor.datasets.episode import Episode
 from rltutor.losses.marwil import advantage_weights, discounted_returns, weighted_cloning_loss
-from rltutor.modules.rebuild import cut_windows, rebuild_states
+from rltutor.modules.rebuild import cut_windows
 from rltutor.teaching.exercise import Exercise, Mistake, expect
+
+
+def rebuild_states(
+    forward: Callable[..., Any], initial: dict[str, torch.Tensor], windows: dict[str, Any]
+) -> dict[str, torch.Tensor]:
+    """The state before each window. The package's own advances all the episodes at once, which is faster."""
+    fresh = {name: value[None] for name, value in initial.items()}  # A batch of one.
+    state, before = fresh, []
+    for row in range(len(windows["t"])):
+        if windows["t"][row, 0] == 0:  # A new episode begins, and knows nothing of the last.
+            state = fresh
+        before.append(state)
+        # A window holds one input more than it has steps: the observation that its last action led to.
+        inputs = {name: windows[name][row : row + 1, :-1] for name in ("obs", "prev_actions", "prev_rewards")}
+        state = forward(inputs | {"state_in": state})["state_out"]
+    return {name: torch.cat([state[name] for state in before]) for name in initial}
 
 
 def _test_loss(answer: Callable[..., Any]) -> None:
@@ -137,7 +153,6 @@ states = Exercise(
     _test_states,
     [
         "All the episodes' windows lie end to end. What should the network know at an episode's start?",
-        'Before the append, add `if windows["t"][row, 0] == 0: state = fresh`. The solution below is the '
-        "package's, which gives the same states but advances all the episodes at once.",
+        'Before the append, add `if windows["t"][row, 0] == 0: state = fresh`.',
     ],
 )
