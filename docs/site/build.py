@@ -1,4 +1,4 @@
-"""Build the site from the README, the manual and the lessons. Nothing is executed or downloaded."""
+"""Build the site from the README, the manual, the notebooks and the examples. Nothing is executed."""
 
 import argparse
 import os

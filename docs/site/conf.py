@@ -23,7 +23,8 @@ extensions = [
 
 root_doc = "README"
 include_patterns = ["README.md", "docs", "docs/**", "notebooks", "notebooks/[0-9][0-9]_*.ipynb"]
-exclude_patterns = ["**/.*"]
+include_patterns += ["examples", "examples/*.py"]
+exclude_patterns = ["**/.*", "docs/site/*.py"]
 
 myst_enable_extensions = ["dollarmath", "html_image"]
 myst_dmath_double_inline = True

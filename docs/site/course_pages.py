@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 def setup(app: Sphinx) -> dict[str, Any]:
     app.add_config_value("lessons_folder", "", "env")
+    app.add_source_suffix(".py", "myst-nb")  # An example is a page, so that links to its file resolve.
     app.connect("source-read", _fit)
     app.connect("doctree-read", _describe_pictures)
     return {"parallel_read_safe": True}
@@ -25,18 +26,32 @@ def setup(app: Sphinx) -> dict[str, Any]:
 def _fit(app: Sphinx, name: str, source: list[str]) -> None:
     if name == app.config.root_doc:
         source[0] += _menu(app.env.found_docs, source[0])
+    elif name.startswith("examples/"):
+        source[0] = _listing(f"{Path(name).name}.py")
     elif name.startswith("notebooks/"):
         if app.config.lessons_folder:
             source[0] = Path(app.config.lessons_folder, f"{Path(name).name}.ipynb").read_text("utf-8-sig")
         _require_a_clean_run(name, json.loads(source[0]))
 
 
+def _listing(file: str) -> str:
+    """An example's page: the whole file, and a link that saves it."""
+    return (
+        f"# {file}\n\n"
+        f"{{download}}`Download this file <{file}>`, or see [how to run it](../docs/examples.md).\n\n"
+        f"```{{literalinclude}} {file}\n:language: python\n```\n"
+    )
+
+
 def _menu(pages: set[str], readme: str) -> str:
     """The sidebar. The manual comes in the order of the README's table, and then any page it leaves out."""
     listed = re.findall(r"^\| *\[[^]]*\]\((docs/[\w-]+)\.md\)", readme, re.MULTILINE)
     others = sorted(page for page in pages if re.fullmatch(r"docs/[\w-]+", page))
+    notebooks = sorted(page for page in pages if page.startswith("notebooks/"))
     parts = {
-        "Lessons": sorted(page for page in pages if page.startswith("notebooks/")),
+        "Lessons": [page for page in notebooks if "_build_" not in page],
+        "Builds": [page for page in notebooks if "_build_" in page],
+        "Examples": sorted(page for page in pages if page.startswith("examples/")),
         "Manual": [page for page in dict.fromkeys(listed + others) if page not in LOOK_UP + MAINTAINING],
         "Look up": [*LOOK_UP, "docs/site/api"],
         "Maintaining": MAINTAINING,
@@ -44,6 +59,7 @@ def _menu(pages: set[str], readme: str) -> str:
     return "".join(
         "\n".join(["\n", "```{toctree}", ":hidden:", f":caption: {caption}", *entries, "```"])
         for caption, entries in parts.items()
+        if entries
     )
 
 

@@ -1,6 +1,7 @@
 """The site builds, refuses a broken course, and works in a browser with no network."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -51,6 +52,20 @@ def test_it_shows_the_run_it_is_given_and_a_broken_course_leaves_the_site_alone(
     assert done.returncode == 1
     assert [text for text in ("Cell 2 raised", "gone.md", "lost") if text not in done.stderr] == []
     assert lesson.read_text(encoding="utf-8") == shown
+
+
+def test_an_example_is_a_page_that_links_reach_and_a_file_to_save(course):
+    code = '"""A ``` fence, <b>tags</b> and $5."""\n'
+    (course / "examples").mkdir()
+    (course / "examples/tiny_example.py").write_text(code)
+    (course / "docs/examples.md").write_text("# Title\n[the file](../examples/tiny_example.py)\n")
+    done = build_site(course)
+    assert done.returncode == 0, done.stderr
+    site = course / "_site"
+    link = r'href="../examples/tiny_example.html"><span[^>]*>the file'
+    assert re.search(link, (site / "docs/examples.html").read_text(encoding="utf-8"))
+    assert "&lt;b&gt;tags" in (site / "examples/tiny_example.html").read_text(encoding="utf-8")
+    assert [path.read_text() for path in site.glob("_downloads/*/*")] == [code]
 
 
 def test_bad_folders_are_refused_before_anything_is_built(course):
