@@ -1,7 +1,10 @@
 import os
 import shutil
+import sys
 
 import pytest
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
 
 import rltutor
 
@@ -43,6 +46,35 @@ def build(ray_session):
     yield build
     for algo in built:
         algo.stop()
+
+
+class Notebook:
+    """Call it with cells to run. It returns the text that the teaching kit last displayed."""
+
+    def __init__(self, shell, folder):
+        self.shell, self.folder, self.shown = shell, folder, []
+
+    def __call__(self, *cells):
+        for cell in cells:
+            self.shell.run_cell(cell, store_history=False).raise_error()
+        return self.shown[-1]["text/plain"] if self.shown else None
+
+    def __getitem__(self, name):
+        return self.shell.user_ns[name]
+
+
+@pytest.fixture
+def notebook(tmp_path, monkeypatch):
+    """An IPython shell in a folder of its own, which keeps no history, as under nbval."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    notebook = Notebook(InteractiveShell.instance(config=Config(HistoryManager={"enabled": False})), tmp_path)
+    for home in ("display", "exercise", "build"):
+        monkeypatch.setattr(f"rltutor.teaching.{home}.display", lambda data, **_: notebook.shown.append(data))
+    yield notebook
+    notebook.shell.cleanup()
+    InteractiveShell.clear_instance()
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from rltutor.files import COURSE_ROOT, PathLike
 from rltutor.teaching.cells import Cells
 from rltutor.teaching.display import code_html, note
 from rltutor.teaching.exercise import Exercise
-from rltutor.teaching.script import Script, save
+from rltutor.teaching.script import Script, free_name, is_literal, save
 from rltutor.teaching.source import Statement, notebook, paste, statements
 
 # The package's own, which its checks were written for. A reader is free to change the copies in their folder.
@@ -116,10 +116,10 @@ class Build:
         wanted = Path(path).expanduser()
         if wanted.suffix != ".py":
             raise InputError(f"A script's name ends in .py, but got {wanted.name!r}.")
-        values, example, steps = notebook(), vars(self.example), [step.name for step in self.steps]
-        known = example | self._pasted
-        unchanged = {name for name in known if values.get(name, known[name]) is known[name]}
-        own = [name for name in steps if name not in unchanged and self.verdict(name, values[name]) is None]
+        values, steps = notebook(), [step.name for step in self.steps]
+        unchanged = set(filter(self._is_unchanged, vars(self.example)))
+        tried = [name for name in steps if name not in unchanged]
+        own = [name for name in tried if self.verdict(name, values[name]) is None]
         others = [name for name in steps if name not in own]
         redefined = [name for name in self._pasted if name not in unchanged and name not in steps]
         ran = [statement for statement in self._cells.statements if not self._is_call_of_kit(statement)]
@@ -134,11 +134,13 @@ class Build:
         }
         whose = " ".join(f"{title}: `{'`, `'.join(names)}`." for title, names in lists.items() if names)
         header = textwrap.fill(whose, 110, initial_indent="# ", subsequent_indent="# ")
-        text = script.text().replace(f"python examples/{self.name}.py", "python THIS_FILE.py")
-        written = save(f"{header}\n{text}", wanted)
+        written = free_name(wanted)
+        command = f"python {written.name}" if written.stem.isidentifier() else "python THIS_FILE.py"
+        save(f"{header}\n{script.text()}".replace(f"python examples/{self.name}.py", command), written)
         shown = written.name if written.is_absolute() else written.as_posix()
         kept = "" if written == wanted else f"`{wanted.name}` has other work in it, and stays as it is. "
-        note(f"Wrote {shown}.", f"{kept}{whose} It runs without rltutor.", GREY if others else GREEN)
+        failing = "".join(f" Your `{name}` does not pass its check." for name in tried if name not in own)
+        note(f"Wrote {shown}.", f"{kept}{whose}{failing} It runs without rltutor.", GREY if others else GREEN)
 
     @cached_property
     def _source(self) -> str:
@@ -166,6 +168,13 @@ class Build:
         paste(source, notebook())
         self._pasted |= {name: notebook()[name] for part in statements(source) for name in part.binds}
         return tuple(self._pasted[name] for name in names)
+
+    def _is_unchanged(self, name: str) -> bool:
+        original = getattr(self.example, name)
+        value = notebook().get(name, original)
+        if is_literal(original):  # A dict may have been changed in place.
+            return is_literal(value) and value == original
+        return value is original or value is self._pasted.get(name, original)
 
     def _is_call_of_kit(self, statement: Statement) -> bool:
         match statement.node:

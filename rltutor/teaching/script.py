@@ -103,9 +103,9 @@ class Script:
         plain = len(chain) == 1 and isinstance(chain[0].node, ast.Assign | ast.AnnAssign)
         plain = plain and len(chain[0].binds) == 1 and all(map(self._is_library, chain[0].uses))
         # Its value is safer than its history, which may hold a whole training run.
-        if not plain and _is_literal(value := self._values[name]):
+        if not plain and is_literal(value := self._values[name]):
             return statements(f"{name} = {value!r}")
-        if not chain:
+        if not chain and not hasattr(builtins, name):  # IPython has an `open` of its own.
             raise InputError(
                 f"Your code uses `{name}`, which no cell defines or imports by that name. "
                 "Do so in an ordinary cell, and run this one again."
@@ -134,13 +134,16 @@ class Script:
         return done
 
 
-def save(text: str, path: Path) -> Path:
-    """Write `text` to `path`. If a file there is not an untouched one of ours, use the next free name."""
+def free_name(path: Path) -> Path:
+    """`path`, or a numbered name if the file there is not one that `save` wrote and nobody has changed."""
     others = (path.with_stem(f"{path.stem}_{number}") for number in itertools.count(2))
-    free = next(one for one in itertools.chain([path], others) if _replaceable(one))
-    with atomic_file(free) as partial:
+    return next(one for one in itertools.chain([path], others) if _replaceable(one))
+
+
+def save(text: str, path: Path) -> None:
+    """Write `text` with its digest, by which `free_name` knows the file again."""
+    with atomic_file(path) as partial:
         partial.write_text(_sealed(text), encoding="utf-8")
-    return free
 
 
 def _sealed(text: str) -> str:
@@ -183,7 +186,8 @@ def _dotted(imports: Sequence[Statement]) -> bool:
     return isinstance(last, ast.Import) and not any(alias.asname for alias in last.names)
 
 
-def _is_literal(value: Any) -> bool:
+def is_literal(value: Any) -> bool:
+    """Whether `repr` gives source code for `value`."""
     try:
         copy = ast.literal_eval(repr(value))
     except (SyntaxError, ValueError):

@@ -4,9 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from IPython.core.interactiveshell import InteractiveShell
 from ray import cloudpickle
-from traitlets.config import Config
 
 from rltutor import InputError
 from rltutor.teaching import build as kit
@@ -19,6 +17,7 @@ from fractions import Fraction
 
 # Marks.
 START = 3  # Where it starts.
+LOW, SETTINGS = 0, {"more": 0}
 
 
 def double(x: float) -> float:
@@ -34,7 +33,7 @@ class Walker:
 
 
 def run() -> Fraction:
-    return Fraction(Walker().walk())
+    return Fraction(Walker().walk() + SETTINGS["more"] + LOW)
 
 
 if __name__ == "__main__":
@@ -59,43 +58,21 @@ WALKER = """class Walker:
 Walker = build.check(Walker)"""
 
 
-class Notebook:
-    def __init__(self, shell, folder):
-        self.shell, self.folder, self.shown = shell, folder, []
-
-    def __call__(self, *cells):
-        for cell in cells:
-            self.shell.run_cell(cell, store_history=False).raise_error()
-        return self.shown[-1]["text/plain"] if self.shown else None
-
-    def __getitem__(self, name):
-        return self.shell.user_ns[name]
-
-    def script(self):
-        """What the written script holds, and what it prints where rltutor cannot be imported."""
-        self('build.write("mine.py")')
-        code = (
-            "import runpy, sys; sys.modules['rltutor'] = None; runpy.run_path('mine.py', run_name='__main__')"
-        )
-        done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return (self.folder / "mine.py").read_text(), done.stdout.strip()
-
-
 @pytest.fixture
-def nb(tmp_path, monkeypatch):
+def nb(notebook, tmp_path, monkeypatch):
     (tmp_path / "toy.py").write_text(EXAMPLE)
     monkeypatch.setattr(kit, "EXAMPLES", tmp_path)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
-    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
-    notebook = Notebook(InteractiveShell.instance(config=Config(HistoryManager={"enabled": False})), tmp_path)
-    for home in ("display", "exercise", "build"):
-        monkeypatch.setattr(f"rltutor.teaching.{home}.display", lambda data, **_: notebook.shown.append(data))
     notebook(FIRST_CELL, 'START = build.given("START")')
-    yield notebook
-    notebook.shell.cleanup()
-    InteractiveShell.clear_instance()
+    return notebook
+
+
+def script(nb):
+    """What the written script holds, and what it prints where rltutor cannot be imported."""
+    nb('build.write("mine.py")')
+    code = "import runpy, sys; sys.modules['rltutor'] = None; runpy.run_path('mine.py', run_name='__main__')"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return (nb.folder / "mine.py").read_text(), done.stdout.strip()
 
 
 def test_a_given_part_is_shown_with_its_comments_and_run(nb):
@@ -143,8 +120,8 @@ def test_altered_solutions(nb):
 
 def test_with_no_step_done_the_script_is_the_example(nb):
     nb("def double(x):\n    return x" + CHECK)
-    text, printed = nb.script()
-    assert EXAMPLE.replace("examples/toy", "THIS_FILE") in text and printed == "6"
+    text, printed = script(nb)
+    assert EXAMPLE.replace("examples/toy", "mine") in text and printed == "6"
     assert nb() == "Wrote mine.py. Still the reference's: `double`, `Walker`. It runs without rltutor."
 
 
@@ -161,7 +138,7 @@ def test_the_script_takes_what_the_answers_use_as_it_stands(nb):
     )
     with pytest.raises(ZeroDivisionError):
         nb("1 / 0\ndef look(x):\n    return 'never ran'")
-    text, printed = nb.script()
+    text, printed = script(nb)
     assert printed == "10"
     assert "from operator import add\n" in text and "# Mine." in text and "math.sin(0)" in text
     assert [word for word in ("json", "UNUSED", "stale", "never ran", "2 * x") if word in text] == []
@@ -170,8 +147,13 @@ def test_the_script_takes_what_the_answers_use_as_it_stands(nb):
 
 def test_a_step_spoilt_after_its_check_is_left_out(nb):
     nb("TWO = 2\ndef double(x):\n    return TWO * x" + CHECK, "TWO = 3")
-    text, printed = nb.script()
-    assert "TWO" not in text and printed == "6"
+    text, printed = script(nb)
+    assert "TWO" not in text and printed == "6" and "Your `double` does not pass" in nb()
+
+
+def test_given_constants_are_written_as_the_reader_left_them(nb):
+    nb('LOW, SETTINGS = build.given("LOW", "SETTINGS")', "SETTINGS['more'] = 10\nLOW += 100\nSTART = 3")
+    assert script(nb)[1] == "116" and "given parts: `LOW`, `SETTINGS`. " in nb()
 
 
 def test_a_helper_comes_after_the_step_that_it_extends(nb):
@@ -180,7 +162,7 @@ def test_a_helper_comes_after_the_step_that_it_extends(nb):
         "class Walker:\n    at = 1\n    def walk(self):\n        return Fast.go(self)",
         "class Fast(Walker):\n    def go(self):\n        return double(self.at)",
     )
-    assert nb.script()[1] == "2"
+    assert script(nb)[1] == "2"
 
 
 @pytest.mark.parametrize(
