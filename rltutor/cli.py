@@ -8,10 +8,11 @@ import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn, TextIO
 from urllib.parse import quote
 
 from rltutor import __version__
+from rltutor.datasets.printing import printable
 from rltutor.errors import InputError, check_number
 from rltutor.files import absolute
 
@@ -31,14 +32,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return args.command(args)
     except InputError as error:
-        print(f"rltutor: {error}", file=sys.stderr)
+        _say(f"rltutor: {error}", sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("rltutor", description="Lessons on Ray RLlib.")
+    parser = _Parser("rltutor", description="Lessons on Ray RLlib.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
@@ -225,10 +231,12 @@ def _output_name(lesson: Path, values: dict[str, object]) -> str:
     return f"{lesson.stem}{suffix}.ipynb"
 
 
-def _say(text: str) -> None:
-    """Print, even where the terminal's encoding lacks some of the characters."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+def _say(text: str, stream: TextIO | None = None) -> None:
+    """Print control characters, and any that the terminal's encoding lacks, as escapes."""
+    stream = stream or sys.stdout
+    encoding = stream.encoding or "utf-8"
+    text = printable(text, keep="\n").encode(encoding, "backslashreplace").decode(encoding)
+    print(text, file=stream, flush=True)
 
 
 def _folder_first(argv: list[str]) -> tuple[list[str], str | None]:

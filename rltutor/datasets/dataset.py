@@ -110,7 +110,7 @@ class Dataset(Sequence[Episode]):
         return joined
 
     def save(self, path: PathLike, *, format: Literal["rltutor", "rllib"] = "rltutor") -> None:
-        """Write one Parquet file. A failed save leaves any older file as it was.
+        """Write one Parquet file. It replaces only a dataset that rltutor saved, and only once it is whole.
 
         Our format has a row a step. "rllib" has a row an episode, for stock RLlib's
         `offline_data(input_read_episodes=True)`.

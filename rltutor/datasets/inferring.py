@@ -41,15 +41,22 @@ def in_env_units(
         small = all(np.abs(episode.actions).max() <= 1 for episode in episodes)
         inside = all(((space.low <= e.actions) & (e.actions <= space.high)).all() for e in episodes)
         wider = (space.low < -1).any() or (space.high > 1).any()
-        normalized = log.from_rllib_runner or bool(small and (wider or not inside))
+        strays = not inside and (small or log.from_rllib_writer)
+        normalized = log.from_rllib_runner or bool(strays or (small and wider))
         if normalized:
+            beyond = "" if small else " Some lie beyond the bounds, where the env was given the bound itself."
             notes.append(
                 "The actions are taken as logged in -1 to 1, as RLlib logs them, and are rescaled to "
-                f"{space}. If they were in the env's units already, pass normalized_actions=False."
+                f"{space}.{beyond} If they were in the env's units already, pass normalized_actions=False."
             )
         elif not inside:
             notes.append(
                 f"Some actions lie outside {space}, and are kept as they are. "
                 "If they were logged in RLlib's -1 to 1 units, pass normalized_actions=True."
+            )
+        elif log.from_rllib_writer:
+            notes.append(
+                "The batches hold none of an RLlib policy's outputs, so their actions are taken to be in the "
+                "env's units. If one of RLlib's runners played them, pass normalized_actions=True."
             )
     return [from_unit_range(episode, space) for episode in episodes] if normalized else episodes

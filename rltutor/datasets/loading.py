@@ -16,6 +16,7 @@ from rltutor.datasets.finding import find_files, reader_for
 from rltutor.datasets.inferring import in_env_units, plainest_space
 from rltutor.datasets.limits import Budget
 from rltutor.datasets.log import Log, Rows
+from rltutor.datasets.printing import printable
 from rltutor.datasets.regroup import regroup
 from rltutor.datasets.summary import probability_warnings
 from rltutor.datasets.validation import check_space
@@ -48,10 +49,23 @@ def load_dataset(
         normalized_actions: Whether Box actions were logged in -1 to 1 and need rescaling to
             `action_space`. By default this is judged from the file.
     """
-    columns = {} if columns is None else columns
-    check_columns(columns)
     stated = {"observation_space": observation_space, "action_space": action_space}
     given = {name: space for name, space in stated.items() if space is not None}
+    try:
+        data, notes = _load(path, {} if columns is None else columns, given, normalized_actions)
+    except InputError as error:
+        error.args = (printable(str(error), keep="\n"),)  # It quotes names from other people's files.
+        raise
+    if notes:
+        lines = [f"While loading {Path(path).name}:", *dict.fromkeys(notes)]
+        warnings.warn("\n- ".join(map(printable, lines)), stacklevel=2)
+    return data
+
+
+def _load(
+    path: PathLike, columns: Columns, given: dict[str, spaces.Space], normalized_actions: bool | None
+) -> tuple[Dataset, list[str]]:
+    check_columns(columns)
     for name, space in given.items():
         check_space(name, space)
     budget, notes = Budget(), list[str]()
@@ -68,6 +82,13 @@ def load_dataset(
     found = {name: given.get(name) or _space(name, sources, notes) for name in _FIELDS}
     if normalized_actions and not (isinstance(box := found["action_space"], spaces.Box) and box.is_bounded()):
         raise InputError("normalized_actions=True needs the env's bounds. Pass its Box as action_space=.")
+    guessed = not any("action_space" in known for known in (given, *(log.spaces for log in logs)))
+    from_runner = normalized_actions is None and any(log.from_rllib_runner for log in logs)
+    if guessed and from_runner and isinstance(found["action_space"], spaces.Box):
+        notes.append(
+            "RLlib logs Box actions in -1 to 1, so these may not be what the env was given. To rescale them, "
+            "pass the env's action_space=."
+        )
     parts = []
     for source in sources:
         shaped = [_shaped(episode, found) for episode in source.episodes]
@@ -82,9 +103,7 @@ def load_dataset(
         data.provenance["assumed"] = list(dict.fromkeys([*data.provenance.get("assumed", []), *notes]))
     if not all(log.ours for log in logs):
         notes += probability_warnings(data)
-    if notes:
-        warnings.warn("\n- ".join([f"While loading {Path(path).name}:", *dict.fromkeys(notes)]), stacklevel=2)
-    return data
+    return data, notes
 
 
 @dataclass
@@ -126,7 +145,8 @@ def _read(logs: list[Log], given: Mapping[str, spaces.Space]) -> Iterator[_Sourc
 
 def _same_kind(a: Log, b: Log) -> bool:
     """Whether an episode may go on from one file to the other."""
-    return not (a.ours or b.ours or a.path.is_dir()) and (a.format, a.spaces) == (b.format, b.spaces)
+    kinds = [(log.format, log.spaces, log.from_rllib_runner, log.from_rllib_writer) for log in (a, b)]
+    return not (a.ours or b.ours or a.path.is_dir()) and kinds[0] == kinds[1]
 
 
 def _space(name: str, sources: list[_Source], notes: list[str]) -> spaces.Space:

@@ -49,7 +49,10 @@ class Log:
     whole_episodes: bool = False
     # Whether Box actions are in RLlib's -1 to 1 units. None if the file does not say.
     normalized_actions: bool | None = None
+    # One of RLlib's runners played the episodes, and those log a policy's output before it is rescaled.
     from_rllib_runner: bool = False
+    # RLlib's `JsonWriter` wrote the file, whether for a runner or in someone's own loop.
+    from_rllib_writer: bool = False
 
 
 def labels(values: Sequence[Any]) -> np.ndarray:

@@ -56,7 +56,7 @@ def regroup(
 
     keep = _originals(episodes, table, starts)
     cases = {
-        "are left out as copies, which RLlib's recorder writes unless output_max_rows_per_file is set": ~keep,
+        "are left out as copies, which RLlib's recorder writes again on each call of sample": ~keep,
         "stop with no end flag, and are taken as truncated": keep & ~ended[last],
     }
     if "episode" in rows:

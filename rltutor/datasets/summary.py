@@ -6,6 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rltutor.datasets.dataset import Dataset
+from rltutor.datasets.printing import printable
 
 
 def probability_warnings(data: Dataset) -> list[str]:
@@ -55,8 +56,7 @@ def describe(data: Dataset) -> str:
         *(f"  {key}: {json.dumps(value, ensure_ascii=False)}" for key, value in provenance.items()),
     ]
     lines += ["warnings", *(f"  - {warning}" for warning in warnings or ["none"])]
-    # Provenance is the file's text, and must not steer the terminal.
-    return "\n".join("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines)
+    return "\n".join(map(printable, lines))
 
 
 def _spread(values: np.ndarray) -> str:

@@ -1,16 +1,22 @@
 """A step-by-step writer, for people who own their loop."""
 
-from collections.abc import Mapping
+import contextlib
+import itertools
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
+import filelock
 import numpy as np
-import pyarrow as pa
 from gymnasium import spaces
 
 from rltutor.datasets.dataset import Dataset
 from rltutor.datasets.episode import Episode
-from rltutor.datasets.formats import native
+from rltutor.datasets.formats import journal, native
+from rltutor.datasets.printing import printable
 from rltutor.datasets.validation import SCALAR, conform, misfit
 from rltutor.errors import InputError
 from rltutor.files import PathLike, absolute
@@ -28,6 +34,9 @@ class DatasetWriter:
 
     An episode that is left open is kept as truncated. Until the writer closes, each finished episode
     also goes to `<path>.unfinished`, which `load_dataset` reads if the process is killed.
+
+    An older dataset at `path` is replaced only by a recording that ends without an exception. One that
+    does not is saved beside it, as `<path>.kept-1`, with a warning.
     """
 
     def __init__(
@@ -41,28 +50,33 @@ class DatasetWriter:
         self._empty = Dataset([], observation_space, action_space, provenance=provenance)
         self._path = absolute(path)
         self._journal = Path(f"{self._path}.unfinished")
-        if self._path.is_dir():
-            raise InputError(f"{self._path} is a folder. Give the name of the file to write.")
-        if self._journal.exists() and self._journal.stat().st_size:
-            raise InputError(
-                f"{self._journal} holds episodes of a recording that was not closed. "
-                "Read it with load_dataset if you want them, then delete it; or choose another path."
-            )
-        try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = self._journal.open("wb")
-        except OSError as error:
-            raise InputError(f"Cannot write {self._path}: {error.strerror}. Choose another place.") from error
-        self._stream: pa.RecordBatchStreamWriter | None = None
-        self._episodes: list[Episode] = []
+        native.check_replaceable(self._path)
+        with contextlib.ExitStack() as held:
+            try:
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                held.enter_context(_sole_writer(self._path))
+                if self._journal.exists() and self._journal.stat().st_size:
+                    raise InputError(
+                        f"{self._journal} holds episodes of a recording that was not closed. Read it with "
+                        "load_dataset if you want them, then delete it; or choose another path."
+                    )
+                self._file = held.enter_context(self._journal.open("wb"))
+            except OSError as error:
+                raise InputError(
+                    f"Cannot write {self._path}: {error.strerror}. Choose another place."
+                ) from error
+            self._held = held.pop_all()
+        self._older, self._already_raised = _identity(self._path), sys.exception()
+        self._encoder = journal.Encoder(self._empty)
+        self._episodes: dict[int, Episode] = {}  # By their place in the saved file.
         self._observations: list[np.ndarray] = []
         self._steps: list[tuple[np.ndarray, np.ndarray, np.ndarray | None]] = []
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, *_: object) -> None:
+        self._close(failed=kind is not None)
 
     def reset(self, obs: Any) -> None:
         """Begin an episode with what `env.reset` returned."""
@@ -106,25 +120,37 @@ class DatasetWriter:
 
     def add(self, episode: Episode) -> None:
         """Add a whole episode."""
-        self._require_open()
-        empty, count = self._empty, len(self._episodes)
-        episode = conform(episode, empty.observation_space, empty.action_space, name=f"Episode {count}")
-        self._episodes.append(episode)
-        table = native.to_table([episode], count)
-        if self._stream is None:
-            self._stream = pa.ipc.new_stream(self._file, table.schema.with_metadata(native.header(empty)))
-        self._stream.write_table(table)
-        self._file.flush()
+        self._add(episode, len(self._episodes))
 
     def close(self) -> None:
         """Save the dataset. If no step was written, any older file at the path stays."""
+        self._close(failed=sys.exception() not in (None, self._already_raised))  # As in a `finally` block.
+
+    def _add(self, episode: Episode, place: int) -> None:
+        self._require_open()
+        empty = self._empty
+        episode = conform(episode, empty.observation_space, empty.action_space, name=f"Episode {place}")
+        self._episodes[place] = episode
+        self._file.write(self._encoder.encode(episode, place))
+        self._file.flush()
+
+    def _close(self, *, failed: bool) -> None:
         if self._file.closed:
             return
-        self._finish(terminated=False, truncated=True)
-        self._file.close()
-        if self._episodes:
-            self._empty._with(self._episodes).save(self._path)
-        self._journal.unlink(missing_ok=True)
+        with self._held:
+            self._finish(terminated=False, truncated=True)
+            self._file.close()
+            path, there = self._path, _identity(self._path)
+            if there and (failed or there != self._older):
+                names = (Path(f"{self._path}.kept-{number}") for number in itertools.count(1))
+                path = next(name for name in names if not os.path.lexists(name))
+            if self._episodes:
+                self._empty._with(self._episodes[place] for place in sorted(self._episodes)).save(path)
+            self._journal.unlink(missing_ok=True)
+        if self._episodes and path != self._path:
+            cause = "The recording did not finish" if failed else "Something else wrote the file meanwhile"
+            message = f"{cause}, so {self._path} is left as it was. What was recorded is in {path.name}."
+            warnings.warn(printable(message), stacklevel=3)
 
     def _finish(self, *, terminated: bool, truncated: bool) -> None:
         # An interrupt may have come between the two appends of `step`.
@@ -156,3 +182,27 @@ class DatasetWriter:
                 "The order is writer.step(action, obs, reward, terminated, truncated)."
             )
         return array[0]
+
+
+@contextlib.contextmanager
+def _sole_writer(path: Path) -> Iterator[None]:
+    """The system frees the lock if the process is killed."""
+    lock = filelock.FileLock(path.with_name(f".{path.name}.lock"), thread_local=False)
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(
+            f"Another DatasetWriter has {path} open. Close that one, or choose another path."
+        ) from None
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):  # Windows keeps an open file, and filelock then removes it.
+            os.unlink(lock.lock_file)
+        lock.release()
+
+
+def _identity(path: Path) -> tuple[int, ...] | None:
+    """What changes when a file is written again. None if there is nothing to lose."""
+    found = path.stat() if path.exists() else None
+    return (found.st_ino, found.st_size, found.st_mtime_ns) if found and found.st_size else None

@@ -1,6 +1,7 @@
 import warnings
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from gymnasium import spaces
 
@@ -53,3 +54,30 @@ def load():
         return data, "".join(str(warning.message) for warning in caught)
 
     return call
+
+
+@pytest.fixture
+def tripwire():
+    """A registered Arrow extension type that counts how often it is deserialised."""
+
+    class Tripwire(pa.ExtensionType):
+        calls = 0
+
+        def __init__(self, storage):
+            super().__init__(storage, "test.tripwire")
+
+        def __arrow_ext_serialize__(self):
+            return b""
+
+        @classmethod
+        def __arrow_ext_deserialize__(cls, storage, _):
+            cls.calls += 1
+            return cls(storage)
+
+        @staticmethod
+        def mark(field):
+            return field.with_metadata({"ARROW:extension:name": "test.tripwire"})
+
+    pa.register_extension_type(Tripwire(pa.int8()))
+    yield Tripwire
+    pa.unregister_extension_type("test.tripwire")

@@ -1,9 +1,10 @@
+import contextlib
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from rltutor import Dataset
+from rltutor import Dataset, InputError
 from rltutor.cli import main
 from rltutor.datasets.summary import describe
 
@@ -44,3 +45,31 @@ def test_the_inspect_command(tmp_path, capsys, recwarn):
     assert "(2,), float32" in report
     assert report.count("no end flag") == 1
     assert not recwarn
+
+
+def test_names_do_not_steer_the_terminal(tmp_path, capsys, load):
+    name, table = "a\x1b[31m\x9b\r$x", "obs,action,reward,\x1b[2J\n1,0,1,0"
+    (tmp_path / f"{name}.csv").write_text(table)
+    (tmp_path / f"{name}.tsv").write_text(table + "\n1,0,x,0\n")
+    with pytest.raises(InputError) as refusal:
+        load(tmp_path / f"{name}.tsv")
+    said = [str(refusal.value), load(tmp_path / f"{name}.csv")[1]]
+    for command in (
+        ["inspect", f"{tmp_path}/{name}.csv"],
+        ["inspect", f"{tmp_path}/{name}.tsv"],
+        ["inspect", "a", name],
+        ["run", f"{tmp_path}/{name}.ipynb"],
+    ):
+        with contextlib.suppress(SystemExit):
+            main(command)
+        said.append("".join(capsys.readouterr()))
+    for text in said:
+        assert text.replace("\n", "").isprintable() and r"a\x1b[31m\x9b\r$x" in text
+
+
+def test_names_in_plots_are_not_formulas(data):
+    from rltutor.teaching.figures.offline_dataset import plot_coverage
+
+    figure = plot_coverage({"team_$1_vs_$2": data, "\x1b": data})
+    figure.draw_without_rendering()
+    assert [panel.get_title("left")[:4] for panel in figure.axes[:2]] == ["team", r"\x1b"]

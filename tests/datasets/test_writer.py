@@ -1,4 +1,7 @@
+import contextlib
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -70,6 +73,108 @@ def test_a_killed_process_leaves_its_finished_episodes(writer, data, tmp_path, l
     kept, warning = load(left)
     assert_same(kept, data[:1])
     assert "cut off after 1 whole episodes" in warning
+
+
+def open_writer(path, data):
+    return DatasetWriter(path, data.observation_space, data.action_space)
+
+
+def test_a_second_writer_is_refused_until_the_first_closes(writer, data, tmp_path):
+    for episode in data:
+        with pytest.raises(InputError, match="Another DatasetWriter"):
+            open_writer(tmp_path / "sub" / ".." / "log.parquet", data)
+        writer.add(episode)
+    writer.close()
+    assert len(load_dataset(tmp_path / "log.parquet")) == 3
+    with open_writer(tmp_path / "log.parquet", data) as second:
+        second.add(data[0])
+    assert len(load_dataset(tmp_path / "log.parquet")) == 1
+
+
+@pytest.mark.parametrize("error", [NameError, KeyboardInterrupt])
+@pytest.mark.parametrize("manage", [lambda writer: writer, contextlib.closing])
+def test_a_failed_recording_is_saved_beside_an_older_log(data, tmp_path, error, manage):
+    path = tmp_path / "log.parquet"
+    data.save(path)
+    before = path.read_bytes()
+    for number, whole in [(1, 0), (2, 2)]:
+        with (
+            pytest.warns(UserWarning, match=f"did not finish.*log.parquet.kept-{number}"),
+            pytest.raises(error),
+            manage(open_writer(path, data)) as writer,
+        ):
+            for episode in data[:whole]:
+                writer.add(episode)
+            replay(writer, data[0], steps=1)
+            raise error
+        assert [len(e) for e in load_dataset(f"{path}.kept-{number}")] == [3, 4][:whole] + [1]
+    assert path.read_bytes() == before
+    with pytest.warns(UserWarning, match="2 files of other kinds"):
+        assert len(load_dataset(tmp_path)) == 3
+
+
+def test_a_writer_inside_an_except_block_has_not_failed(data, tmp_path):
+    data.save(tmp_path / "a")
+    try:
+        raise KeyError
+    except KeyError:
+        writer = open_writer(tmp_path / "a", data)
+        writer.add(data[0])
+        writer.close()
+    assert len(load_dataset(tmp_path / "a")) == 1
+
+
+def test_a_file_that_appears_while_recording_is_kept(writer, data, tmp_path):
+    writer.add(data[0])
+    data.save(tmp_path / "log.parquet")
+    with pytest.warns(UserWarning, match="Something else wrote"):
+        writer.close()
+    assert [len(load_dataset(tmp_path / name)) for name in ("log.parquet", "log.parquet.kept-1")] == [3, 1]
+
+
+# Forks once for each line of the writer and the save, and kills the child there.
+KILLED_AT_EACH_LINE = """
+import itertools, os, shutil, signal, sys
+from rltutor import DatasetWriter, load_dataset
+
+source, folder = sys.argv[1:]
+data = load_dataset(source)
+for moment in itertools.count():
+    os.mkdir(f"{folder}/{moment}")
+    path = shutil.copy(source, f"{folder}/{moment}/log")
+    if child := os.fork():
+        if os.waitpid(child, 0)[1] == signal.SIGKILL:
+            continue
+        break
+    lines = itertools.count()
+
+    def trace(frame, event, _):
+        if event == "line" and next(lines) == moment:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return trace if frame.f_code.co_name in ("_close", "write_sealed", "atomic_file", "stamp") else None
+
+    with DatasetWriter(path, data.observation_space, data.action_space) as writer:
+        writer.add(data[0])
+        writer.add(data[1])
+        sys.settrace(trace)
+    os._exit(0)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It forks.")
+def test_a_kill_at_any_line_of_closing_loses_neither_recording(data, tmp_path, assert_same):
+    data.save(tmp_path / "old")
+    subprocess.run([sys.executable, "-c", KILLED_AT_EACH_LINE, tmp_path / "old", tmp_path], check=True)
+    outcomes = []
+    for path in tmp_path.glob("*/log"):
+        found, journal = load_dataset(path), path.with_suffix(".unfinished")
+        outcomes.append(len(found))
+        assert_same(found, data if len(found) == 3 else data[:2])
+        if len(found) == 3:
+            assert_same(load_dataset(journal), data[:2])
+        journal.unlink(missing_ok=True)
+        open_writer(path, data).close()  # The lock has died with its process.
+    assert outcomes.count(3) > 20 and outcomes.count(2) > 2
 
 
 @pytest.mark.parametrize(

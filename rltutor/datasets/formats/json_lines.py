@@ -15,6 +15,9 @@ from rltutor.datasets.log import Log, Rows, labels, numbers
 from rltutor.errors import InputError
 
 CHUNK_STEPS = 20_000
+_BATCH_TYPES = ("SampleBatch", "MultiAgentBatch")
+# What RLlib's policies add to a batch. People also drive `JsonWriter` by hand, with the env's own actions.
+_POLICY_OUTPUTS = {"action_dist_inputs", "vf_preds", "advantages", "value_targets"}
 
 
 def read(log: Log) -> Iterator[Rows]:
@@ -24,7 +27,11 @@ def read(log: Log) -> Iterator[Rows]:
     chunk = None
     for number, record in records(log.path):
         where = f"{log.path}, {unit} {number}"
+        log.from_rllib_writer |= isinstance(record, dict) and record.get("type") in _BATCH_TYPES
         batch = _batch(record, where)
+        log.from_rllib_runner |= "action_dist_inputs" in batch or (
+            log.from_rllib_writer and not _POLICY_OUTPUTS.isdisjoint(batch)
+        )
         if chunk is None or batch.keys() != set(chunk.names) or len(chunk.places) >= CHUNK_STEPS:
             if chunk and chunk.places:
                 yield chunk.rows(unit)

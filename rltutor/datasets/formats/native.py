@@ -1,7 +1,9 @@
 """rltutor's own format: Parquet with a row a step, under RLlib's column names."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -9,27 +11,67 @@ import pyarrow.parquet as pq
 
 from rltutor.datasets.dataset import Dataset
 from rltutor.datasets.episode import Episode
+from rltutor.datasets.formats import arrow, seals
 from rltutor.datasets.log import Log
 from rltutor.datasets.spaces import space_from_json, space_to_json
 from rltutor.errors import InputError
-from rltutor.files import PathLike, atomic_file
+from rltutor.files import PathLike, absolute, atomic_file
 
-VERSION = 1
+VERSION = 2
 METADATA_KEY = b"rltutor"
 GROUP_BYTES = 2**20
-_STORAGE = {"compression": "zstd", "use_dictionary": False, "write_page_checksum": True}
+_VERSION_1_COLUMNS = ("eps_id t obs actions action_logp rewards new_obs terminateds truncateds", "item")
 
 
 def write(data: Dataset, path: PathLike) -> None:
     """Each row group holds whole episodes, so that reading needs little more memory than the result."""
     schema = to_table(data[:1], 0).schema.with_metadata(header(data))
-    with (
-        atomic_file(path) as scratch,
-        pq.ParquetWriter(scratch, schema, **_STORAGE) as writer,
-    ):
-        for first, episodes in groups(data):
-            table = to_table(episodes, first)
-            writer.write_table(table, row_group_size=len(table))
+    tables = (to_table(episodes, first) for first, episodes in groups(data))
+    write_sealed(path, schema, tables, use_dictionary=False)
+
+
+def write_sealed(path: PathLike, schema: pa.Schema, tables: Iterable[pa.Table], **options: Any) -> None:
+    """Write a Parquet file with a row group a table, and a seal over all of it."""
+    check_replaceable(absolute(path))
+    with atomic_file(path) as scratch:
+        with pq.ParquetWriter(
+            scratch, schema, compression="zstd", write_page_checksum=True, **options
+        ) as writer:
+            for table in tables:
+                writer.write_table(table, row_group_size=len(table))
+            # Not in the schema, or a copy that pyarrow sorts or filters would take the seal along.
+            writer.add_key_value_metadata({seals.KEY: seals.BLANK})
+        with scratch.open("rb+") as file:
+            start, footer = arrow.footer_of(file)
+            seals.stamp(file, start + footer.rindex(seals.BLANK.encode()))
+
+
+def check_replaceable(path: Path) -> None:
+    """Refuse a path that holds anything but an empty file or a dataset as we saved it."""
+    try:
+        if path.is_dir():
+            raise InputError(f"{path} is a folder. Give the name of the file to write.")
+        if not path.exists() or (path.is_file() and (not path.stat().st_size or _saved_by_us(path))):
+            return
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
+    raise InputError(
+        f"{path} is not a dataset that rltutor saved, so it is not replaced. Choose another name, "
+        "or delete the file first."
+    )
+
+
+def _saved_by_us(path: Path) -> bool:
+    with path.open("rb") as file:
+        try:
+            parquet, schema = arrow.open_parquet(file)
+            if seals.KEY.encode() in (parquet.metadata.metadata or {}):
+                return True
+            # A copy that another tool has added to may still have our header.
+            stored = json.loads(arrow.as_stored((schema.metadata or {})[METADATA_KEY]))
+            return stored["version"] == 1 and " ".join(schema.names) in _VERSION_1_COLUMNS
+        except (*arrow.DAMAGE, KeyError, TypeError, ValueError):
+            return False
 
 
 def header(data: Dataset) -> dict[bytes, str]:
@@ -38,16 +80,16 @@ def header(data: Dataset) -> dict[bytes, str]:
     return {METADATA_KEY: json.dumps({"version": VERSION, **spaces, "provenance": data.provenance})}
 
 
-def read_header(schema: pa.Schema, log: Log) -> None:
-    """Copy spaces and provenance into `log`. Other people's files have neither."""
+def read_header(schema: pa.Schema, log: Log) -> int | None:
+    """Copy spaces and provenance into `log`, and return the version. Other people's files have none."""
     if METADATA_KEY not in (schema.metadata or {}):
-        return
+        return None
     try:
-        stored = json.loads(schema.metadata[METADATA_KEY])
-        if stored["version"] != VERSION:
+        stored = json.loads(arrow.as_stored(schema.metadata[METADATA_KEY]))
+        if stored["version"] not in range(1, VERSION + 1):
             raise InputError(
-                f"{log.path} has format version {stored['version']!r}, and this rltutor reads version "
-                f"{VERSION}. Upgrade rltutor."
+                f"{log.path} has format version {stored['version']!r}, and this rltutor reads versions "
+                f"1 to {VERSION}. Upgrade rltutor."
             )
         log.spaces = {name: space_from_json(stored[name]) for name in ("observation_space", "action_space")}
         log.provenance = dict(stored["provenance"])
@@ -56,6 +98,7 @@ def read_header(schema: pa.Schema, log: Log) -> None:
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{log.path} has damaged metadata ({error!r}). Copy or save it again.") from error
     log.normalized_actions, log.ours = False, True
+    return stored["version"]
 
 
 def groups(data: Dataset) -> Iterator[tuple[int, Dataset]]:

@@ -1,17 +1,17 @@
 """Parquet with a row a step: ours, RLlib's columnar recordings, and anyone's table."""
 
 import math
-import re
 from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
+from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rltutor.datasets.columns import LABELS, find_roles, gather, unused
-from rltutor.datasets.formats import native, rllib_episodes
+from rltutor.datasets.formats import arrow, journal, native, rllib_episodes, seals
 from rltutor.datasets.formats.packed import is_packed, unpack
 from rltutor.datasets.log import Log, Rows, numbers
 from rltutor.errors import InputError
@@ -19,8 +19,11 @@ from rltutor.errors import InputError
 
 def read(log: Log) -> Iterator[Rows]:
     try:
-        with pq.ParquetFile(log.path, page_checksum_verification=True) as file:
-            schema = file.schema_arrow
+        with log.path.open("rb") as source:
+            sealed = _check_seal(source)
+            file, schema = arrow.open_parquet(source)
+            if not sealed:
+                _check_footer(file, schema)
             native.read_header(schema, log)
             log.budget.spend(log.path, bytes=_unpacked_size(file))
             tables = (file.read_row_group(group, use_threads=False) for group in range(file.num_row_groups))
@@ -30,7 +33,7 @@ def read(log: Log) -> Iterator[Rows]:
             log.budget.spend(log.path, steps=file.metadata.num_rows)
             log.whole_episodes = log.ours and _groups_hold_whole_episodes(file)
             yield from _rows(tables, schema, log)
-    except (pa.ArrowException, OSError) as error:
+    except arrow.DAMAGE as error:
         raise InputError(f"{log.path} is cut off or damaged ({error}). Copy or write it again.") from error
 
 
@@ -38,23 +41,37 @@ def read_journal(log: Log) -> Iterator[Rows]:
     """What a `DatasetWriter` that was never closed had written: an Arrow stream, a batch an episode."""
     log.budget.spend(log.path, bytes=log.path.stat().st_size)
     batches = []
-    with log.path.open("rb") as file:
-        try:
-            stream = pa.ipc.open_stream(file)
-            native.read_header(stream.schema, log)
-            if not log.ours:
-                raise InputError(
-                    f"{log.path} is an Arrow stream that rltutor did not write. Save it as Parquet."
-                )
-            for batch in stream:
-                log.budget.spend(log.path, steps=len(batch))
-                batches.append(batch)
-        except (pa.ArrowException, OSError):
-            log.notes.append(
-                f"{log.path.name} is cut off after {len(batches):,} whole episodes, which are kept."
-            )
-    if batches:
-        yield from _rows(iter([pa.Table.from_batches(batches)]), stream.schema, log)
+    for batch in journal.episodes(log):
+        log.budget.spend(log.path, steps=len(batch))
+        batches.append(batch)
+    try:
+        if batches:
+            yield from _rows(iter([pa.Table.from_batches(batches)]), batches[0].schema, log)
+    except arrow.DAMAGE as error:
+        raise InputError(f"{log.path} is damaged ({error}). Copy it again.") from error
+
+
+def _check_seal(source: BinaryIO) -> bool:
+    """Whether the file is sealed, which either half of the entry shows. A broken seal is refused."""
+    start, footer = arrow.footer_of(source)
+    found = seals.find(footer)
+    # In the footer a key follows its length, which tells it from the same word in a provenance.
+    sealed = found or bytes([len(seals.KEY)]) + seals.KEY.encode() in footer
+    if sealed and not (found and seals.verified(source, start + found[0])):
+        raise pa.ArrowInvalid("it does not match its checksum")
+    return bool(sealed)
+
+
+def _check_footer(file: pq.ParquetFile, schema: pa.Schema) -> None:
+    """What can be checked without a seal. The footer holds the columns' names and our header twice."""
+    ours, theirs = ((m or {}).get(native.METADATA_KEY) for m in (schema.metadata, file.metadata.metadata))
+    if len(schema) != len(file.schema_arrow) or (
+        theirs and (ours != theirs or schema.names != file.schema_arrow.names)
+    ):
+        raise pa.ArrowInvalid("its footer contradicts itself")
+    # Reading raises an error for a damaged column entry. Asking pyarrow for that entry aborts the process.
+    for group in range(file.num_row_groups):
+        next(file.iter_batches(1, [group], use_threads=False), None)
 
 
 def _rows(tables: Iterator[pa.Table], schema: pa.Schema, log: Log) -> Iterator[Rows]:
@@ -64,22 +81,26 @@ def _rows(tables: Iterator[pa.Table], schema: pa.Schema, log: Log) -> Iterator[R
     first = 1
     for table in filter(len, tables):
         rows = Rows({}, log.path, np.arange(first, first + len(table)), "row")
-        rows.columns = gather(roles, partial(_column, table, rows, log))
+        rows.columns = gather(roles, partial(_column, table, schema, rows, log))
         first += len(table)
         yield rows
 
 
-def _column(table: pa.Table, rows: Rows, log: Log, role: str, position: int) -> np.ndarray:
-    field, column = table.field(position), table.column(position).combine_chunks()
+def _column(table: pa.Table, schema: pa.Schema, rows: Rows, log: Log, role: str, position: int) -> np.ndarray:
+    field, column = schema.field(position), table.column(position).combine_chunks()
     if role in LABELS:
+        if pa.types.is_nested(column.type):
+            raise InputError(
+                f"{log.path}: {field.name!r} holds lists or records, and an id is a number or text. "
+                f"Name another column, or none, with columns={{{role!r}: ...}}."
+            )
         # Nulls would turn whole numbers into floats, and merge ids above 2**53.
         return (
             np.array(column.to_pylist(), object)
             if column.null_count
             else column.to_numpy(zero_copy_only=False)
         )
-    shape = _tensor_shape(field)
-    column = column.storage if isinstance(column, pa.ExtensionArray) else column
+    shape = arrow.tensor_shape(field)
     values = _rectangular(column)
     if values is None:
         cells = [
@@ -107,14 +128,6 @@ def _rectangular(column: pa.Array) -> np.ndarray | None:
     return values.reshape(shape) if values.dtype.kind in "biuf" else None
 
 
-def _tensor_shape(field: pa.Field) -> tuple[int, ...]:
-    """Ray Data stores arrays flat, with their shape in the type once it is imported, or else in metadata."""
-    if isinstance(field.type, pa.BaseExtensionType):
-        return tuple(getattr(field.type, "shape", ()))
-    stored = (field.metadata or {}).get(b"ARROW:extension:metadata", b"")
-    return tuple(map(int, re.findall(rb"\d+", stored))) if re.fullmatch(rb"\[[\d, ]*\]", stored) else ()
-
-
 def _unpacked_size(file: pq.ParquetFile) -> int:
     """From the footer alone. Parquet's own figure is after run-length coding, so values are counted too."""
     widths = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}
@@ -133,7 +146,8 @@ def _unpacked_size(file: pq.ParquetFile) -> int:
 
 def _groups_hold_whole_episodes(file: pq.ParquetFile) -> bool:
     """True as we write a file; not so after another tool has sorted it or cut it anew."""
-    if file.schema.column(0).name != "eps_id":
+    if file.schema_arrow.field(0) != pa.field("eps_id", pa.int64()):
         return False
-    ids = [file.metadata.row_group(group).column(0).statistics for group in range(file.num_row_groups)]
-    return all(i is not None and i.has_min_max for i in ids) and all(a.max < b.min for a, b in pairwise(ids))
+    groups = (file.read_row_group(group, ["eps_id"], False)[0] for group in range(file.num_row_groups))
+    spans = [(ids.min(), ids.max()) for ids in map(np.asarray, groups) if len(ids)]
+    return all(before[1] < after[0] for before, after in pairwise(spans))

@@ -11,7 +11,6 @@ import msgpack
 import msgpack_numpy
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 from gymnasium import spaces
 
 from rltutor.datasets.actions import to_unit_range
@@ -20,7 +19,7 @@ from rltutor.datasets.episode import Episode
 from rltutor.datasets.formats import native
 from rltutor.datasets.log import Log, Rows, numbers
 from rltutor.errors import InputError
-from rltutor.files import PathLike, atomic_file
+from rltutor.files import PathLike
 
 COLUMN = "item"
 
@@ -28,11 +27,14 @@ COLUMN = "item"
 def write(data: Dataset, path: PathLike) -> None:
     """Box actions are written in -1 to 1, the units that RLlib's modules learn in by default."""
     schema = pa.schema({COLUMN: pa.binary()}, metadata=native.header(data))
-    with atomic_file(path) as scratch, pq.ParquetWriter(scratch, schema, compression="zstd") as writer:
+
+    def tables() -> Iterator[pa.Table]:
         for _, episodes in native.groups(data):
             states = (_state(to_unit_range(episode, data.action_space)) for episode in episodes)
             items = [msgpack.packb(state, default=msgpack_numpy.encode) for state in states]
-            writer.write_table(pa.table({COLUMN: items}, schema))
+            yield pa.table({COLUMN: items}, schema)
+
+    native.write_sealed(path, schema, tables())
 
 
 def _state(episode: Episode) -> dict[str, Any]:
@@ -71,7 +73,7 @@ def read(tables: Iterator[pa.Table], log: Log) -> Iterator[Rows]:
             rows = _rows(state, log, number)
         except InputError:
             raise
-        except (AssertionError, AttributeError, KeyError, TypeError, ValueError, zlib.error) as error:
+        except (AssertionError, AttributeError, LookupError, TypeError, ValueError, zlib.error) as error:
             raise InputError(
                 f"{log.path}, row {number}: it is not an episode as RLlib records one ({error!r}). "
                 "Record it again with output_write_episodes=True."

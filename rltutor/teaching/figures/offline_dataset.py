@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 
 import numpy as np
+from matplotlib import rcParams
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
 from rltutor.datasets.dataset import Dataset
 from rltutor.datasets.episode import Episode
+from rltutor.datasets.printing import printable
 from rltutor.drawing import BLUE, GREEN, GREY, ORANGE
 from rltutor.teaching.display import animate
 from rltutor.teaching.figures.start import draw_cart
@@ -23,7 +25,8 @@ def animate_carts(episodes: Mapping[str, Episode], *, times: range, alt: str) ->
         for panel, (name, episode) in zip(panels.ravel(), episodes.items(), strict=True):
             position, angle = episode.observations.T
             hidden = np.zeros_like(angle)
-            draw_cart(panel, list(np.column_stack([position, hidden, angle, hidden])), t, name)
+            draw_cart(panel, list(np.column_stack([position, hidden, angle, hidden])), t, printable(name))
+            panel.set_title(panel.get_title(rcParams["axes.titlelocation"]), parse_math=False)
 
     animate(draw, times, alt=alt, fps=12, figsize=(8, 2), ncols=len(episodes), squeeze=False)
 
@@ -74,7 +77,8 @@ def plot_coverage(parts: Mapping[str, Dataset]) -> Figure:
     for panel, (name, data) in zip(panels, parts.items(), strict=True):
         position, angle = np.concatenate([episode.observations[:-1] for episode in data]).T
         counts, _, _, mesh = panel.hist2d(position, np.degrees(angle), bins, norm=norm)
-        panel.set(xlabel="cart position (m)", title=f"{name}: {np.mean(counts > 0):.0%} of cells visited")
+        panel.set_xlabel("cart position (m)")
+        panel.set_title(printable(f"{name}: {np.mean(counts > 0):.0%} of cells visited"), parse_math=False)
     panels[0].set_ylabel("pole angle (degrees)")
     figure.colorbar(mesh, ax=panels, label="logged steps")
     return figure
@@ -89,7 +93,8 @@ def plot_states(states: Mapping[str, np.ndarray]) -> Figure:
         image = panel.imshow(
             values.T, aspect="auto", cmap="RdBu", vmin=-limit, vmax=limit, interpolation="none"
         )
-        panel.set(xlabel="step", title=name)
+        panel.set_xlabel("step")
+        panel.set_title(printable(name), parse_math=False)
     panels[0].set_ylabel("LSTM unit")
     figure.colorbar(image, ax=panels, label="output")
     return figure

@@ -6,6 +6,7 @@ import pickle
 import lz4.frame
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 from rltutor import InputError
 from rltutor.datasets import limits
@@ -52,6 +53,38 @@ def test_one_step_a_line_and_one_policy_of_a_multi_agent_batch(log, assert_same)
     assert (want[0].observations.tolist(), want[0].terminated) == ([[0.5], [1.5], [2.5]], True)
     assert_same(log(steps[0], "", steps[1])[0], want)
     assert_same(log({"type": "MultiAgentBatch", "count": 2, "policy_batches": {"p": BATCH}})[0], want)
+
+
+@pytest.mark.parametrize(
+    "extra, logged, loaded, note",
+    [
+        ({"action_dist_inputs": [[0, 0]] * 2}, [0.25, -1.5], [2.5, -15], "env was given the bound"),
+        ({"advantages": [0, 0]}, [0.25, -1.5], [2.5, -15], "are rescaled"),
+        ({}, [0.25, -0.5], [2.5, -5], "are rescaled"),
+        ({}, [0.25, -7], [0.25, -7], "none of an RLlib policy's outputs"),
+        ({"type": "mine", "advantages": [0, 0]}, [0.25, -1.5], [0.25, -1.5], ""),
+    ],
+)
+@pytest.mark.parametrize("multi_agent", [False, True])
+def test_the_units_of_box_actions(tmp_path, load, extra, logged, loaded, note, multi_agent):
+    batch = BATCH | extra | {"actions": [[action] for action in logged]}
+    if multi_agent:
+        batch = {"type": batch.pop("type").replace("Sample", "MultiAgent"), "policy_batches": {"p": batch}}
+    (tmp_path / "a.json").write_text(json.dumps(batch))
+    data, warning = load(tmp_path, action_space=spaces.Box(-10, 10))
+    assert data[0].actions.ravel().tolist() == loaded
+    assert note in warning and ("normalized_actions" in warning) == bool(note)
+    kept, _ = load(tmp_path, action_space=spaces.Box(-10, 10), normalized_actions=False)
+    assert kept[0].actions.ravel().tolist() == logged
+
+
+def test_a_runners_log_and_a_hand_written_one_keep_their_own_units(tmp_path, load):
+    batch = BATCH | {"actions": [[0.5], [1.5]]}
+    (tmp_path / "a.json").write_text(json.dumps(batch))
+    (tmp_path / "b.json").write_text(json.dumps(batch | {"vf_preds": [0, 0]}))
+    data, _ = load(tmp_path, action_space=spaces.Box(-4, 4))
+    assert [episode.actions.ravel().tolist() for episode in data] == [[0.5, 1.5], [2, 6]]
+    assert "pass the env's action_space=" in load(tmp_path / "b.json")[1]
 
 
 def test_a_title_above_json_lines_is_named(log):

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rltutor import Dataset, Episode, InputError, load_dataset
+from rltutor import Dataset, DatasetWriter, Episode, InputError, load_dataset
 from rltutor.datasets.formats import native
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
@@ -59,11 +60,10 @@ def test_any_dataset_comes_back_as_it_was_saved(
     assert (loaded.provenance, warning) == ({"by": "Zoë", "seed": 3}, "")
 
 
-@pytest.mark.parametrize(
-    "name", ["dataset_v1.parquet", "dataset_v1.parquet.unfinished", "dataset_v1_rllib.parquet"]
-)
-def test_files_of_version_1_still_load(name, data, assert_same):
-    loaded = load_dataset(FIXTURES / name)
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("ending", [".parquet", ".parquet.unfinished", "_rllib.parquet"])
+def test_files_of_every_version_load(version, ending, data, assert_same):
+    loaded = load_dataset(FIXTURES / f"dataset_v{version}{ending}")
     assert_same(loaded, data)
     assert (loaded.action_space, loaded.provenance) == (data.action_space, data.provenance)
 
@@ -99,6 +99,35 @@ def test_a_failed_save_leaves_the_older_file(data, tmp_path, monkeypatch):
     assert [path.name for path in tmp_path.iterdir()] == ["a.parquet"]
 
 
+@pytest.mark.parametrize("format", ["rltutor", "rllib"])
+def test_only_what_we_saved_is_replaced(data, tmp_path, format):
+    data.save(tmp_path / "ours")
+    (tmp_path / "empty").touch()
+    for name in ("dataset_v1.parquet", "dataset_v1_rllib.parquet"):
+        shutil.copy(FIXTURES / name, tmp_path)
+    for path in list(tmp_path.iterdir()):
+        data[:1].save(path, format=format)
+        assert len(load_dataset(path)) == 1
+
+    theirs = tmp_path / "theirs"
+    theirs.mkdir()
+    (theirs / "log.csv").write_text("obs,action,reward,note\n1.5,0,1,hello\n")
+    (theirs / "cut.parquet").write_bytes(b"PAR1")
+    shutil.copy(FIXTURES / "dataset_v2.parquet.unfinished", theirs)
+    for version in (1, 2):
+        table = pq.read_table(FIXTURES / f"dataset_v{version}.parquet")
+        pq.write_table(table.append_column("label", table["t"]), theirs / f"labelled {version}")
+    pq.write_table(table.replace_schema_metadata(), theirs / "plain.parquet")
+    for path in list(theirs.iterdir()):
+        before = path.read_bytes()
+        with pytest.raises(InputError, match="not a dataset that rltutor saved"):
+            data.save(path, format=format)
+        with pytest.raises(InputError, match="not a dataset that rltutor saved"):
+            DatasetWriter(path, data.observation_space, data.action_space)
+        assert path.read_bytes() == before
+    assert len(list(theirs.iterdir())) == 6
+
+
 def test_newer_cut_off_and_corrupted_files_are_refused(data, tmp_path):
     path = tmp_path / "a.parquet"
     data.save(path)
@@ -110,6 +139,6 @@ def test_newer_cut_off_and_corrupted_files_are_refused(data, tmp_path):
         path.write_bytes(content)
         with pytest.raises(InputError, match="a.parquet is cut off or damaged"):
             load_dataset(path)
-    pq.write_table(table.replace_schema_metadata({"rltutor": json.dumps({"version": 2})}), path)
-    with pytest.raises(InputError, match="format version 2.*Upgrade"):
+    pq.write_table(table.replace_schema_metadata({"rltutor": json.dumps({"version": 3})}), path)
+    with pytest.raises(InputError, match="format version 3.*Upgrade"):
         load_dataset(path)
