@@ -6,8 +6,8 @@ from typing import Any
 
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
-from rltutor.errors import InputError
-from rltutor.evaluation.playing import MAX_EPISODE_STEPS, Choice, PolicyLike
+from rltutor.errors import MAX_EPISODE_STEPS, EndlessEpisode, InputError
+from rltutor.evaluation.playing import Choice, PolicyLike
 from rltutor.inference.agent import Agent
 from rltutor.inference.policy import Memory, Policy
 
@@ -38,11 +38,15 @@ class Match:
             )
         self.to_act = {a: seen for a, seen in obs.items() if not (terminated.get(a) or truncated.get(a))}
         self.over = bool(terminated.get("__all__") or truncated.get("__all__"))
-        if len(self.rewards) > MAX_EPISODE_STEPS:
-            raise InputError(f"An episode has run for {MAX_EPISODE_STEPS:,} steps. Set '__all__' to end it.")
 
 
-def play_matches(players: Players, envs: Sequence[MultiAgentEnv], seed: int, explore: bool) -> list[Match]:
+def play_matches(
+    players: Players,
+    envs: Sequence[MultiAgentEnv],
+    seed: int,
+    explore: bool,
+    max_steps: int = MAX_EPISODE_STEPS,
+) -> list[Match]:
     """One whole episode in each of `envs`, side by side."""
     for player in players.values() if isinstance(players, Mapping) else [players]:
         if not isinstance(player, Agent) and hasattr(player, "reset"):
@@ -51,6 +55,8 @@ def play_matches(players: Players, envs: Sequence[MultiAgentEnv], seed: int, exp
     if isinstance(players, Agent | Mapping):
         seats = {agent: _seat(players, agent, envs[0]) for agent in envs[0].possible_agents}
     while live := [match for match in matches if not match.over]:
+        if len(live[0].rewards) >= max_steps:
+            raise EndlessEpisode(max_steps)
         if isinstance(players, Agent | Mapping):
             actions = _choose(seats, live, explore)
         else:

@@ -14,11 +14,10 @@ from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
 from rltutor.datasets.episode import Episode
 from rltutor.envs.masks import has_mask
-from rltutor.errors import InputError, check_number
+from rltutor.errors import MAX_EPISODE_STEPS, EndlessEpisode, InputError, check_number
 from rltutor.inference.agent import Agent
 from rltutor.runtime.adapt import EnvSpec, make_env
 
-MAX_EPISODE_STEPS = 1_000_000
 _ENVS_AT_ONCE = 32
 
 
@@ -92,10 +91,6 @@ class _Game:
         self.terminated, self.truncated = bool(terminated), bool(truncated and not terminated)
         if self.memory is not None:
             self.memory.prev_reward = float(reward)
-        if len(self.rewards) > MAX_EPISODE_STEPS:
-            raise InputError(
-                f"An episode has passed {MAX_EPISODE_STEPS:,} steps. Wrap the env in a TimeLimit."
-            )
 
     def episode(self) -> Episode:
         logps = None if None in self.logps else np.array(self.logps, float)
@@ -103,7 +98,15 @@ class _Game:
         return Episode(*columns, logps, self.terminated, self.truncated)
 
 
-def play_together(policy: PolicyLike, envs: Sequence[gym.Env], seed: int, explore: bool) -> list[Episode]:
+def play_together(
+    policy: PolicyLike,
+    envs: Sequence[gym.Env],
+    seed: int,
+    explore: bool,
+    on_end: Callable[[int, Episode], None] | None = None,
+    max_steps: int = MAX_EPISODE_STEPS,
+) -> list[Episode]:
+    """One episode in each of `envs`. `on_end` is given each one's seed and steps the moment it ends."""
     if isinstance(envs[0], MultiAgentEnv):
         raise InputError("This works with one agent, but the env has several. Wrap it as a Gymnasium env.")
     if isinstance(policy, Mapping) or isinstance(policy, Agent) and policy.policy_mapping is not None:
@@ -120,10 +123,18 @@ def play_together(policy: PolicyLike, envs: Sequence[gym.Env], seed: int, explor
         )
         for i, env in enumerate(envs)
     ]
-    while live := [game for game in games if not (game.terminated or game.truncated)]:
-        for game, (action, logp) in zip(live, _choose(policy, live, explore), strict=True):
+    ended: dict[int, Episode] = {}
+    while live := {i: game for i, game in enumerate(games) if i not in ended}:
+        choices = _choose(policy, list(live.values()), explore)
+        for (i, game), (action, logp) in zip(live.items(), choices, strict=True):
             game.step(action, logp)
-    return [game.episode() for game in games]
+            if game.terminated or game.truncated:
+                ended[i] = game.episode()
+                if on_end:
+                    on_end(seed + i, ended[i])
+            elif len(game.rewards) >= max_steps:
+                raise EndlessEpisode(max_steps)
+    return [ended[i] for i in range(len(games))]
 
 
 def _choose(policy: PolicyLike, games: Sequence[_Game], explore: bool) -> list[tuple[Any, float | None]]:

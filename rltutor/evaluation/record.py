@@ -3,6 +3,7 @@
 import contextlib
 import warnings
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from gymnasium import spaces
@@ -12,8 +13,9 @@ from rltutor.datasets.dataset import Dataset
 from rltutor.datasets.episode import Episode
 from rltutor.datasets.validation import check_space, conform
 from rltutor.datasets.writer import DatasetWriter
-from rltutor.evaluation.playing import PolicyLike, play
+from rltutor.evaluation.playing import PolicyLike, play_together, run_episodes
 from rltutor.files import PathLike
+from rltutor.inference.agent import Agent
 from rltutor.runtime.adapt import EnvSpec, make_env
 
 
@@ -54,23 +56,28 @@ def record(
         "rltutor": rltutor.__version__,
     }
 
-    finished: list[Episode] = []
-    with contextlib.ExitStack() as stack:
-        writer = (
-            None
-            if path is None
-            else stack.enter_context(DatasetWriter(path, stored, action_space, provenance=provenance))
-        )
-        try:
-            for episode in play(policy, env, episodes=episodes, seed=seed, explore=explore):
-                if nested:
-                    flat = np.array([spaces.flatten(seen, obs) for obs in episode.observations])
-                    episode = replace(episode, observations=flat)
-                finished.append(conform(episode, stored, action_space, name=f"Episode {len(finished)}"))
-                if writer:
-                    writer.add(finished[-1])
-        except KeyboardInterrupt:
-            if not finished:
-                raise
-            warnings.warn(f"Interrupted: keeping {len(finished)} of {episodes} episodes.", stacklevel=2)
-    return Dataset(finished, stored, action_space, provenance=provenance)
+    finished: dict[int, Episode] = {}  # By number. An Agent plays many at once, and they end in any order.
+    writer = None if path is None else DatasetWriter(path, stored, action_space, provenance=provenance)
+
+    def keep(its_seed: int, episode: Episode) -> None:
+        number = its_seed - int(seed)
+        if nested:
+            flat = np.array([spaces.flatten(seen, obs) for obs in episode.observations])
+            episode = replace(episode, observations=flat)
+        finished[number] = conform(episode, stored, action_space, name=f"Episode {number}")
+        if writer:
+            writer._add(finished[number], number)
+
+    try:
+        with writer or contextlib.nullcontext():
+            together = partial(play_together, on_end=keep)
+            for _ in run_episodes(together, policy, env, episodes=episodes, seed=seed, explore=explore):
+                pass
+    except KeyboardInterrupt:
+        if not finished:
+            raise
+        message = f"Interrupted: keeping {len(finished)} of {episodes} episodes."
+        if isinstance(policy, Agent):
+            message += " An Agent plays many at once, so the longer ones may be missing."
+        warnings.warn(message, stacklevel=2)
+    return Dataset((finished[n] for n in sorted(finished)), stored, action_space, provenance=provenance)

@@ -1,12 +1,14 @@
 """Show a policy someone else's episodes, and ask what it would have done at each step."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
+import tree
 from ray.rllib.core.columns import Columns
 from torch import Tensor
 
@@ -15,8 +17,10 @@ from rltutor.datasets.dataset import Dataset
 from rltutor.datasets.episode import Episode
 from rltutor.errors import InputError
 from rltutor.inference.agent import Agent
+from rltutor.inference.policy import mixture_logp
 from rltutor.modules.core import INPUTS
-from rltutor.modules.rebuild import cut_windows, in_module_units, rebuild_states
+from rltutor.modules.r2d2 import LADDER_LOGP
+from rltutor.modules.rebuild import cut_windows, in_module_units, take
 
 _WINDOW = 32
 _STEPS_AT_ONCE = 50_000
@@ -29,6 +33,7 @@ class Replay:
     Attributes:
         episodes: The data, with actions in the module's units.
         dist_inputs: `[steps + episodes, ...]`, a row for each observation, each episode's last included.
+            R2D2's are for one epsilon an episode, drawn at random.
         acted: `[steps + episodes]`, False on the rows of those last observations.
     """
 
@@ -42,7 +47,9 @@ class Replay:
         self.episodes = in_module_units(
             data, policy.observation_space, policy.action_space, policy.action_scaling == "unsquash"
         )
-        self.dist_inputs = torch.cat([self._forward(group) for group in self._groups()])
+        outputs = [self._forward(group) for group in self._groups()]
+        self.dist_inputs = torch.cat([out[Columns.ACTION_DIST_INPUTS] for out in outputs])
+        self._ladder = torch.cat([out[LADDER_LOGP] for out in outputs]) if LADDER_LOGP in outputs[0] else None
         if self.dist_inputs.isnan().any():
             raise InputError(
                 "The policy's output is NaN on this data. Check its weights, and the data's scale."
@@ -56,6 +63,13 @@ class Replay:
     def logp(self) -> list[np.ndarray]:
         """For each episode, the log-probability that the agent gives to each action that was logged."""
         logged = torch.as_tensor(np.concatenate([episode.actions for episode in self.episodes]))
+        ends = np.cumsum([len(episode) for episode in self.episodes])[:-1]
+        if self._ladder is not None:
+            steps = self._ladder[torch.where(self.acted)[0], :, logged].double().numpy()
+            return [
+                mixture_logp(np.vstack([np.zeros_like(own[:1]), own[:-1].cumsum(0)]), own)
+                for own in np.split(steps, ends)
+            ]
         dist = self._dist_class.from_logits(self.dist_inputs[self.acted])
         if not self.explore:
             same = dist.to_deterministic().sample() == logged
@@ -64,7 +78,7 @@ class Replay:
             logp = self._box_logp(dist, logged.reshape(len(logged), -1).float(), self.policy.action_space)
         else:
             logp = self.policy.log_prob(dist, logged)
-        return np.split(logp.double().numpy(), np.cumsum([len(episode) for episode in self.episodes])[:-1])
+        return np.split(logp.double().numpy(), ends)
 
     @torch.no_grad()
     def candidates(self) -> tuple[np.ndarray, np.ndarray]:
@@ -121,23 +135,46 @@ class Replay:
             yield group
 
     @torch.no_grad()
-    def _forward(self, episodes: Sequence[Episode]) -> Tensor:
+    def _forward(self, episodes: Sequence[Episode]) -> dict[str, Tensor]:
+        """A row an observation. Each is shown once, so what the module draws for an episode stays drawn."""
         module = self.policy.module
-        forward = module.forward_exploration if self.explore else module.forward_inference
         windows = cut_windows(episodes, min(_WINDOW, max(map(len, episodes))))
-        batch: dict[str, Any] = {name: windows[name] for name in INPUTS}
-        if module.is_stateful():
-            out = forward(
-                batch | {Columns.STATE_IN: rebuild_states(forward, module.get_initial_state(), windows)}
-            )
+        first_step, shape = windows["t"][:, 0], windows["obs"].shape[:2]
+        is_last = first_step.roll(-1) == 0
+        if not module.is_stateful():
+            out = self._outputs({name: windows[name].flatten(0, 1) for name in INPUTS})
+            found = {Columns.ACTION_DIST_INPUTS: out[Columns.ACTION_DIST_INPUTS].reshape(*shape, -1)}
         else:
-            out = forward({name: column.flatten(0, 1) for name, column in batch.items()})
+            found = {}
+            states = tree.map_structure(
+                lambda part: torch.stack([torch.as_tensor(part)] * shape[0]), module.get_initial_state()
+            )
+            # All first windows, then all second ones. A window's final observation opens the next, if any.
+            for t, last in itertools.product(first_step.unique(), (False, True)):
+                rows, steps = torch.where((first_step == t) & (is_last == last))[0], shape[1] - (not last)
+                if not len(rows):
+                    continue
+                batch = {name: windows[name][rows, :steps] for name in INPUTS}
+                out = self._outputs(batch | {Columns.STATE_IN: take(states, rows)})
+                inputs = out[Columns.ACTION_DIST_INPUTS].reshape(len(rows), steps, -1)
+                for name, values in (out | {Columns.ACTION_DIST_INPUTS: inputs}).items():
+                    if name in (Columns.ACTION_DIST_INPUTS, LADDER_LOGP):
+                        if name not in found:
+                            found[name] = values.new_zeros(*shape, *values.shape[2:])
+                        found[name][rows, :steps] = values
+                if not last:
+                    after = tree.flatten(out[Columns.STATE_OUT])
+                    for state, new in zip(tree.flatten(states), after, strict=True):
+                        state[rows + 1] = new
+        # Keep each real step's row, and the row after the last step of each episode's last window.
+        kept = torch.arange(shape[1]) < (windows["valid"].sum(1) + is_last)[:, None]
+        return {name: values[kept] for name, values in found.items()}
+
+    def _outputs(self, batch: dict[str, Any]) -> dict[str, Any]:
+        out = self.policy.forward(batch, self.explore)
         if Columns.ACTION_DIST_INPUTS not in out:
             raise InputError(
-                f"{type(module).__name__} gives no action_dist_inputs, so it cannot say how likely a logged "
-                "action is. Use a policy with an action distribution."
+                f"{type(self.policy.module).__name__} gives no action_dist_inputs, so it cannot say how "
+                "likely a logged action is. Use a policy with an action distribution."
             )
-        inputs = out[Columns.ACTION_DIST_INPUTS].reshape(*windows["obs"].shape[:2], -1)
-        # Keep each real step's row, and the row after the last step of each episode's last window.
-        is_last = windows["t"][:, 0].roll(-1) == 0
-        return inputs[torch.arange(inputs.shape[1]) < (windows["valid"].sum(1) + is_last)[:, None]]
+        return out

@@ -1,5 +1,6 @@
 """One trained RLModule, with the steps that RLlib's connectors take before and after it."""
 
+import inspect
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -9,6 +10,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 import tree
+from ray.rllib.algorithms.dqn.torch.default_dqn_torch_rl_module import DefaultDQNTorchRLModule
 from ray.rllib.core.columns import Columns
 from ray.rllib.core.distribution.torch.torch_distribution import TorchDiagGaussian
 from ray.rllib.utils.spaces.space_utils import clip_action, get_base_struct_from_space, unsquash_action
@@ -19,6 +21,10 @@ from rltutor.errors import InputError
 from rltutor.inference.observations import reader
 from rltutor.inference.preprocessing import apply_steps
 from rltutor.inference.stepping import best_legal_action, use_stepping_lstms
+from rltutor.losses.masking import mask_logits
+from rltutor.modules.r2d2 import LADDER_LOGP, R2D2Module
+
+_AFTER_TRAINING = 2**62  # The step count that a module's exploration schedule is asked about.
 
 
 @dataclass
@@ -29,6 +35,7 @@ class Memory:
     prev_action: Any
     prev_reward: float | None = 0.0  # None from when the agent acts until it is told the reward.
     past: dict[str, Any] = field(default_factory=dict)  # What the preprocessing steps remember.
+    by_epsilon: Any = 0.0  # For each of R2D2's epsilons, the log-probability of the actions so far.
 
 
 @dataclass
@@ -49,7 +56,8 @@ class Policy:
     action_scaling: str = "unsquash"
 
     def __post_init__(self) -> None:
-        use_stepping_lstms(self.module.eval())
+        if isinstance(self.module, torch.nn.Module):  # A scripted player need not be one.
+            use_stepping_lstms(self.module.eval())
         self.action_space: Any = self.module.action_space
         self.reads = getattr(self.module, "inputs_read", ())
         self._stateful = self.module.is_stateful()
@@ -59,6 +67,13 @@ class Policy:
         self._obs_struct = get_base_struct_from_space(self.observation_space)
         self._needs_reward = "prev_rewards" in self.reads or any(s.get("rewards") for s in self.preprocessing)
         self._discrete = isinstance(self.action_space, gym.spaces.Discrete)
+        explores = type(self.module)._forward_exploration
+        self._stock_dqn = explores is DefaultDQNTorchRLModule._forward_exploration
+        self._exploring: dict[str, Any] = (
+            {"whole_ladder": True} if explores is R2D2Module._forward_exploration else {}
+        )
+        if "t" in inspect.signature(explores).parameters:  # RLlib's runners pass it.
+            self._exploring["t"] = _AFTER_TRAINING
         self._by_agent = {
             tuple(agent) if isinstance(agent, list) else agent: replace(self, preprocessing=steps)
             for step in self.preprocessing
@@ -116,8 +131,10 @@ class Policy:
 
         quick = self.masked and self._discrete and not (explore or self.preprocessing)
         out = best_legal_action(self.module, batch) if quick else None
-        out = out or (self.module.forward_exploration if explore else self.module.forward_inference)(batch)
+        out = out or self.forward(batch, explore)
         chosen, logp = self._choose(out, explore)
+        if LADDER_LOGP in out:
+            logp = self._ladder_logp(out[LADDER_LOGP][:, 0], chosen[:, 0], memories)
         actions, states = _arrays(chosen, self._stateful), _arrays(out.get(Columns.STATE_OUT, {}), False)
         if not self._discrete and isinstance(self.action_space, gym.spaces.Box):
             actions = actions.reshape(-1, *self.action_space.shape)
@@ -127,6 +144,22 @@ class Policy:
         return [
             _row(for_env, row) for row in range(len(memories))
         ], None if logp is None else logp.numpy().ravel()
+
+    def forward(self, batch: dict[str, Any], explore: bool) -> dict[str, Any]:
+        """The module's own forward pass, with the action probabilities that stock DQN leaves out."""
+        if explore and self._stock_dqn:
+            return _explore_dqn(self.module, batch)
+        if explore:
+            return self.module.forward_exploration(batch, **self._exploring)
+        return self.module.forward_inference(batch)
+
+    def _ladder_logp(self, ladder: torch.Tensor, actions: Any, memories: Sequence[Memory]) -> torch.Tensor:
+        """R2D2's log-probabilities given the episode so far. A log does not show which epsilon it drew."""
+        steps = ladder[torch.arange(len(ladder)), :, self.module.choice_of(actions)].double().numpy()
+        before = np.array([np.broadcast_to(memory.by_epsilon, steps.shape[1:]) for memory in memories])
+        for memory, after in zip(memories, before + steps, strict=True):
+            memory.by_epsilon = after
+        return torch.from_numpy(mixture_logp(before, steps))
 
     def _choose(self, out: dict[str, Any], explore: bool) -> tuple[Any, torch.Tensor | None]:
         # Sampling afresh leaves out any noise that a module correlates over time, so `logp` is exact.
@@ -166,6 +199,29 @@ class Policy:
         below, above = (low - normal.loc) / normal.scale, (normal.loc - high) / normal.scale
         logp = torch.where(actions <= low, torch.special.log_ndtr(below), normal.log_prob(actions) - stretch)
         return torch.where(actions >= high, torch.special.log_ndtr(above), logp).sum(-1)
+
+
+def mixture_logp(before: np.ndarray, step: np.ndarray) -> np.ndarray:
+    """An action's log-probability under a policy that picks one of `K` rules at random for each episode.
+
+    Args:
+        before: `[..., K]`, each rule's log-probability of the episode's earlier actions.
+        step: `[..., K]`, its log-probability of this one.
+    """
+    past, both = (np.logaddexp.reduce(logp, axis=-1) for logp in (before, before + step))
+    return both - np.where(np.isneginf(past), 0, past)
+
+
+def _explore_dqn(module: Any, batch: dict[str, Any]) -> dict[str, Any]:
+    """RLlib's epsilon-greedy rule as a distribution, with the epsilon that its schedule ends on."""
+    out = module.compute_q_values(batch)
+    q, epsilon = out["qf_preds"], float(module.epsilon_schedule.update(_AFTER_TRAINING))
+    greedy = torch.zeros_like(q).scatter(-1, q.argmax(-1, keepdim=True), 1.0)
+    drawn = (q != 0) & ~q.isneginf()  # RLlib takes any other value for a masked action.
+    drawn |= greedy.bool() & ~drawn.any(-1, keepdim=True)
+    chances = epsilon * drawn / drawn.sum(-1, keepdim=True) + (1 - epsilon) * greedy
+    state = {Columns.STATE_OUT: out[Columns.STATE_OUT]} if Columns.STATE_OUT in out else {}
+    return {Columns.ACTION_DIST_INPUTS: mask_logits(chances.log(), chances > 0), **state}
 
 
 def _array(value: Any) -> np.ndarray:

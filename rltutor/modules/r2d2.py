@@ -21,6 +21,8 @@ from rltutor.modules.core import KeepsMode, RecurrentCore, State, mlp, unroll
 from rltutor.modules.features import feature_size, flatten_features
 
 MAX_JOINT_ACTIONS = 10_000
+# What each of `epsilons` would do, as log-probabilities `[B, T, epsilons, choices]`.
+LADDER_LOGP = "ladder_logp"
 _NOT_DRAWN = -1.0
 
 
@@ -122,6 +124,10 @@ class R2D2Module(KeepsMode, TorchRLModule, InferenceOnlyAPI):
         out = self._outputs(choice, mask_logits(chances.log(), chances > 0), state)
         if Columns.ACTION_DIST_INPUTS not in out:
             out[Columns.ACTION_LOGP] = chances.gather(-1, choice[..., None])[..., 0].log()
+        if kwargs.get("whole_ladder"):
+            rates = ladder.repeat_interleave(len(q))[:, None, None]
+            rungs = self.epsilon_greedy(q.repeat(len(ladder), 1, 1), mask.repeat(len(ladder), 1, 1), rates)
+            out[LADDER_LOGP] = rungs.unflatten(0, (len(ladder), -1)).movedim(0, -2).log()
         return out
 
     def _forward_train(self, batch: dict[str, Any], **kwargs: Any) -> dict[str, Any]:
