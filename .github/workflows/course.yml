@@ -15,7 +15,7 @@ concurrency:
 
 jobs:
   checks:
-    name: Lint, tests, and the lessons under nbval
+    name: Lint, tests, and the lessons and builds under nbval
     runs-on: ubuntu-24.04
     timeout-minutes: 90
     env:
@@ -33,7 +33,7 @@ jobs:
       - run: .ci/run
 
   lessons:
-    name: Execute the lessons, and build the site from that run
+    name: Execute the lessons and builds, and build the site from that run
     runs-on: ubuntu-24.04
     timeout-minutes: 90
     env:
