@@ -175,8 +175,7 @@ def rebuild_states(module: RLModule, windows: Table) -> dict[str, Tensor]:
     states = {name: torch.stack([x] * len(start)) for name, x in module.get_initial_state().items()}
     for t in range(length, int(start.max()) + 1, length):  # All second windows, then all third ones...
         rows = torch.where(start == t)[0]
-        with torch.no_grad():
-            out = module.forward_inference(take(windows | {Columns.STATE_IN: states}, rows - 1))
+        out = module.forward_inference(take(windows | {Columns.STATE_IN: states}, rows - 1))
         for name, x in out[Columns.STATE_OUT].items():
             states[name][rows] = x
     return states
