@@ -1,5 +1,6 @@
 """What a notebook has run so far. IPython's history will not do: it may be off, and keeps what failed."""
 
+import ast
 import traceback
 from typing import Any
 
@@ -44,6 +45,8 @@ class Cells:
         if cell.split(maxsplit=1)[:1] == ["%%time"]:  # It runs the rest as an ordinary cell.
             cell = cell.lstrip().partition("\n")[2]
         try:
-            return statements(self._shell.transform_cell(cell))
+            source = self._shell.transform_cell(cell)
+            compile(source, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)  # Some errors get past the parser.
+            return statements(source)
         except (SyntaxError, ValueError):
             return []

@@ -76,9 +76,10 @@ class Script:
         elif home and name not in self._shared and (home.is_definition or home.is_import):
             raise InputError(f"The example has another `{name}`. Rename yours, and run its cells again.")
         for statement in origin:
-            _refuse_course(statement)
+            source = statement.importing([name]) if statement.is_import else statement.text
+            _refuse_course(source)
             if statement.is_import:
-                self._imports.append(statement.importing([name]))
+                self._imports.append(source)
                 continue
             for used in statement.uses:
                 self._take(used, home or before)
@@ -160,8 +161,8 @@ def _replaceable(path: Path) -> bool:
     return found == _sealed(found.rpartition(f"\n{_SEAL}")[0])
 
 
-def _refuse_course(statement: Statement) -> None:
-    for node in ast.walk(statement.node):
+def _refuse_course(source: str) -> None:
+    for node in ast.walk(ast.parse(source)):
         modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
         modules += [node.module or ""] if isinstance(node, ast.ImportFrom) else []
         if any(module.split(".")[0] == "rltutor" for module in modules):
