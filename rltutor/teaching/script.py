@@ -51,9 +51,11 @@ class Script:
         """The script. What comes from the example keeps its comments and spacing."""
         imports = [statement for statement in self._example if statement.is_import]
         present = {s.importing([name]) for s in imports for name in s.binds}
-        parts, last = [], None
+        neighbours = set(itertools.pairwise(self._example))
+        parts: list[str] = []
+        last: Statement | None = None
         for statement in self._sorted():
-            if last in self._example and statement in self._example and self._follows(last, statement):
+            if last is not None and (last, statement) in neighbours:
                 parts += self._lines[last.lines.stop : statement.lines.start]
             elif last is not None:
                 parts += [""] * (1 + (last.is_definition or statement.is_definition))
@@ -62,9 +64,6 @@ class Script:
                 parts += sorted(set(self._imports) - present)
             last = statement
         return "\n".join(parts) + "\n"
-
-    def _follows(self, first: Statement, second: Statement) -> bool:
-        return self._example.index(second) == self._example.index(first) + 1
 
     def _take(self, name: str, before: Statement) -> None:
         if name in self._seen or name not in self._values:

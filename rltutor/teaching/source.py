@@ -81,7 +81,8 @@ def standalone(thing: Any) -> str:
     """The source of a function or class, under the imports and constants that it takes from its module."""
     module = statements(inspect.getsource(sys.modules[thing.__module__]))
     (own,) = statements(source_of(thing))
-    needed, constants = list(own.uses), []
+    needed = list(own.uses)
+    constants: list[str] = []
     for statement in reversed(module):  # A constant needs only what stands above it.
         if not (statement.is_import or statement.is_definition) and set(statement.binds) & set(needed):
             constants.insert(0, statement.text)

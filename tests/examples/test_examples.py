@@ -130,5 +130,9 @@ def test_written_scripts_run_the_readers_helper_and_miss_when_cut_short(notebook
             scripts.append(write_as_a_reader(notebook, name, with_helper=True, afterwards="MAX_STEPS = 1"))
             notebook.shell.reset()
     statuses, printed = launch(scripts, notebook.folder)
-    assert statuses == [1] * len(scripts) != [], printed
+    # masked_marl's mark is a lead over constant choices, which one iteration can already give.
+    missed = [
+        status for path, status in zip(scripts, statuses, strict=True) if "masked_marl" not in path.name
+    ]
+    assert set(missed) == {1}, printed
     assert all("The reader's own helper ran." in part for part in printed.split("Exit status")[:-1]), printed

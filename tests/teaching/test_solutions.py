@@ -88,6 +88,12 @@ def test_a_builds_solutions_fit_their_stubs_and_find_all_they_need(path):
         so_far = {*vars(builtins), *(name for part in before for name in part.binds)}
         assert set(solution.uses_at_once) - so_far == set(solution.uses) - everything == set(), stub.node.name
         assert any(f"build.help('{stub.node.name}')" == ast.unparse(part.node) for part in code)
+    # A variable named like one of the example's functions would take its place in a pasted solution.
+    example = statements(build.path.read_text(encoding="utf-8"))
+    reserved = {part.node.name for part in example if part.is_definition} - {"run", "main"}
+    stubs = [stub for _, stub, _ in found]
+    own = [part for part in code if part not in stubs and not re.search(r"= build\.\w+\(", part.text)]
+    assert reserved & {name for part in own for name in part.binds} == set()
     assert re.fullmatch(r"build\.write\('my_\w+\.py'\)", ast.unparse(code[-1].node))
 
 
