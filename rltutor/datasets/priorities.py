@@ -75,11 +75,19 @@ class WindowPriorities:
     def get_state(self) -> dict[str, Any]:
         """The priorities and their buffer, as plain arrays for a checkpoint."""
         weights = self.tree.weights[: len(self.buffer)].copy()
-        return {"buffer": self.buffer.get_state(), "weights": weights, "highest": self.highest}
+        own = {"weights": weights, "highest": self.highest, "exponent": self.exponent}
+        return {"buffer": self.buffer.get_state(), **own}
 
     @classmethod
-    def from_state(cls, state: Mapping[str, Any], exponent: float) -> "WindowPriorities":
-        restored = cls(SequenceBuffer.from_state(state["buffer"]), exponent)
-        restored.tree.set(np.arange(len(state["weights"])), state["weights"])
+    def from_state(
+        cls, state: Mapping[str, Any], exponent: float, capacity: int | None = None
+    ) -> "WindowPriorities":
+        """What `get_state` described, under this `exponent` and, if it is given, this `capacity`."""
+        restored = cls(SequenceBuffer.from_state(state["buffer"], capacity), exponent)
+        kept, numbers = SequenceBuffer.moved_rows(state["buffer"], capacity)
+        weights, before = state["weights"][kept], state.get("exponent", exponent)
+        if before not in (0, exponent):
+            weights = (weights > 0) * weights ** (exponent / before)
+        restored.tree.set(numbers % restored.buffer.capacity, weights)
         restored.highest = state["highest"]
         return restored

@@ -109,19 +109,28 @@ class SequenceBuffer:
             self._unfinished[key] = int(ids[-1])
 
     def sample(self, rng: np.random.Generator, count: int, *, length: int, burn_in: int = 0) -> Sequences:
-        """Draw windows so that every stored step is about equally likely to be trained on.
+        """Draw windows so that every stored step is equally likely to be trained on.
 
-        Each window is placed at random around a random step. Drawing its first step instead would
-        train an episode's opening `length` times less often than its middle.
+        Slide a window over an episode, from where it covers only the first step to where it covers
+        only the last, and it covers each step `length` times. These are the windows drawn, cut off at
+        the episode's ends. So any step begins one of them, and an episode's first step begins `length`.
         """
-        steps = rng.integers(self._oldest, self.added, count)
-        before, _ = self._walk(steps, "previous", length - 1)
-        starts = before[np.arange(count), rng.integers(length, size=count)]
-        return self.windows(starts, length=length, burn_in=burn_in)
+        starts, lengths = np.zeros((2, 0), int)
+        while len(starts) < count:
+            steps = rng.integers(self._oldest, self.added, count * length)
+            kept = rng.integers(1, length + 1, len(steps))
+            real = (kept == length) | (self.columns["previous"][steps % self.capacity] < self._oldest)
+            starts, lengths = np.append(starts, steps[real]), np.append(lengths, kept[real])
+        return self.windows(starts[:count], length=length, burn_in=burn_in, cut=lengths[:count])
 
-    def windows(self, starts: np.ndarray, *, length: int, burn_in: int = 0) -> Sequences:
-        """The windows whose first trained steps are the steps numbered `starts`."""
+    def windows(
+        self, starts: np.ndarray, *, length: int, burn_in: int = 0, cut: np.ndarray | None = None
+    ) -> Sequences:
+        """The windows whose first trained steps are numbered `starts`, each with at most `cut` real steps."""
         steps, valid = self._walk(starts, "next", length - 1)
+        if cut is not None:
+            steps = np.take_along_axis(steps, np.minimum(np.arange(length), cut[:, None] - 1), axis=1)
+            valid &= np.arange(length) < cut[:, None]
         before, real = self._walk(starts, "previous", burn_in)
         first = before[:, -1]
         rows, columns = steps % self.capacity, self.columns
@@ -153,13 +162,27 @@ class SequenceBuffer:
         return {"capacity": self.capacity, "added": self.added, **filled}
 
     @classmethod
-    def from_state(cls, state: Mapping[str, Any]) -> "SequenceBuffer":
-        """The buffer that `get_state` described. Its unfinished episodes end where they stood."""
-        buffer = cls(state["capacity"])
-        buffer.added = state["added"]
+    def from_state(cls, state: Mapping[str, Any], capacity: int | None = None) -> "SequenceBuffer":
+        """The buffer that `get_state` described. Its unfinished episodes end where they stood.
+
+        Given another `capacity`, it keeps the newest steps that fit, and numbers them from 0.
+        """
+        buffer, (kept, numbers) = cls(capacity or state["capacity"]), cls.moved_rows(state, capacity)
+        dropped = state["added"] - 1 - numbers[-1] if len(numbers) else 0
+        buffer.added = int(state["added"] - dropped)
         for kind in ("columns", "extras", "states"):
-            buffer._write(getattr(buffer, kind), state[kind], np.arange(len(buffer)))
+            columns = {name: column[kept] for name, column in state[kind].items()}
+            for link in ("previous", "next") if kind == "columns" and columns else ():
+                columns[link] = np.maximum(columns[link] - dropped, _NONE)
+            buffer._write(getattr(buffer, kind), columns, numbers)
         return buffer
+
+    @staticmethod
+    def moved_rows(state: Mapping[str, Any], capacity: int | None) -> tuple[np.ndarray, np.ndarray]:
+        """The rows of `state` that `from_state` keeps, oldest first, and the numbers of their steps there."""
+        added, before = state["added"], state["capacity"]
+        steps = np.arange(added - min(added, before, capacity or before), added)
+        return steps % before, steps if capacity in (None, before) else np.arange(len(steps))
 
     @property
     def _oldest(self) -> int:

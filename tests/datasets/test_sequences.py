@@ -65,10 +65,27 @@ def test_a_cut_episode_is_joined():
     assert buffer.windows(np.array([4]), length=1).prev_actions[0, 0] == 1001
 
 
-def test_first_steps_are_trained_on_about_as_often_as_the_rest():
-    buffer = SequenceBuffer(100)
-    buffer.add(piece(0, 0, 100, truncated=True))
-    batch = buffer.sample(np.random.default_rng(0), 20_000, length=10)
-    counts = np.bincount(batch.actions[batch.valid])
-    assert counts[:10].min() > 0.45 * counts[50]
-    assert counts[:10].max() < 1.6 * counts[50]
+@pytest.mark.parametrize("capacity", [100, 50])
+def test_every_step_is_trained_on_equally_often(capacity):
+    buffer = SequenceBuffer(capacity)
+    for number, steps in enumerate([40, 1, 3, 10, 25]):
+        buffer.add(piece(number, 0, steps, terminated=number < 4), key=number)
+    batch = buffer.sample(np.random.default_rng(0), 40_000, length=10)
+    _, counts = np.unique(batch.actions[batch.valid], return_counts=True)
+    assert len(counts) == len(buffer)
+    assert np.allclose(counts, counts.mean(), rtol=0.08)
+
+
+@pytest.mark.parametrize(("before", "after"), [(30, 8), (30, 100), (12, 7), (12, 100), (12, 12)])
+def test_a_buffer_comes_back_in_another_capacity_with_its_newest_steps(before, after):
+    pieces = [(1, 0, 4), (2, 0, 5), (1, 4, 9), (2, 5, 8)]
+    old, want = SequenceBuffer(before), SequenceBuffer(min(before, after))
+    for buffer in (old, want):
+        for number, start, stop in pieces:
+            buffer.add(piece(number, start, stop), key=number, states={"h": np.arange(start, stop) + 0.5})
+    got = SequenceBuffer.from_state(old.get_state(), after)
+    assert (got.capacity, len(got)) == (after, len(want))
+    batches = [b.windows(np.arange(b.added - len(b), b.added), length=4, burn_in=2) for b in (got, want)]
+    np.testing.assert_equal(*(batch.as_batch() for batch in batches))
+    got.add(piece(3, 0, 3))
+    assert got.windows(np.array([got.added - 3]), length=3).actions.tolist() == [[3000, 3001, 3002]]
