@@ -98,6 +98,7 @@ class TicTacToe(AECEnv):
         if self.terminations[mover]:
             self._was_dead_step(action)
             return
+        self._cumulative_rewards[mover] = 0.0  # `last()` has shown it these.
         waiting = self.agent_selection = "o" if mover == "x" else "x"
         if action is not None and action in legal_moves(self.board):
             self.board = after(self.board, int(action))

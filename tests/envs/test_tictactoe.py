@@ -32,3 +32,12 @@ def test_a_side_sees_its_own_marks_first():
     seen = observe("x...o...x", "o")
     assert [plane.ravel().nonzero()[0].tolist() for plane in seen["observation"][:2]] == [[4], [0, 8]]
     assert seen["action_mask"].tolist() == [0, 1, 1, 1, 0, 1, 1, 1, 0]
+
+
+def test_a_reward_is_reported_once():
+    env, seen = TicTacToe(payout=lambda board, mover: {"x": 1.0, "o": 10.0}), {"x": 0, "o": 0}
+    env.reset()
+    for move in [0, 3, 1, 4, 2, None, None]:
+        seen[env.agent_selection] += env.last()[1]
+        env.step(move)
+    assert seen == {"x": 5, "o": 50}
