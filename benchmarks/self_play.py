@@ -36,7 +36,7 @@ def self_play(seed: int, entropy: float, steps: int) -> pd.DataFrame:
     runner = algo.env_runner
     table = rltutor.train(algo, steps=steps, until=unbeatable, progress=False)
     algo.stop()
-    return table[["steps", "x/return_mean"]].join(pd.DataFrame(verdicts))
+    return table[["steps"]].join(pd.DataFrame(verdicts))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from typing import Any
 
 STRICT_VARIABLE = "RLTUTOR_STRICT"  # Set to 1 by the tests and `rltutor run`: a missed claim is an error.
 CLAIMS_VARIABLE = "RLTUTOR_CLAIMS"  # A file in which `rltutor run` collects claims, to judge them at the end.
+MAX_EPISODE_STEPS = 1_000_000
 
 
 class InputError(ValueError):
@@ -15,6 +16,16 @@ class InputError(ValueError):
 
 class TrainingError(RuntimeError):
     """Training cannot go on, for example because a loss is NaN or the env raised."""
+
+
+class EndlessEpisode(InputError):
+    """An episode that was to be played whole has gone on for `args[0]` steps."""
+
+    def __str__(self) -> str:
+        return (
+            f"An episode has passed {self.args[0]:,} steps. Wrap the env in a TimeLimit or, with several "
+            "agents, set '__all__' to end it."
+        )
 
 
 def not_finite(what: str, value: float) -> TrainingError:

@@ -85,7 +85,10 @@ class Progress:
             quantity = "mean return" if curves else "loss"
             axes.set(xlabel="steps", ylabel=quantity, xlim=(0, None))
             axes.xaxis.set_major_formatter("{x:,.0f}")
-            axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+            # Named outright, since a legend drops a label that starts with "_" and reads "$" as maths.
+            legend = axes.legend(axes.lines, [""] * len(axes.lines), loc="upper left", bbox_to_anchor=(1, 1))
+            for text, line in zip(legend.get_texts(), axes.lines, strict=True):
+                text.set(text=line.get_label(), parse_math=False)
             data, metadata = picture(figure, f"Live learning curve: {quantity} against steps.")
         if self.curve is None:
             self.curve = display(data, metadata=metadata, raw=True, display_id=True)

@@ -1,23 +1,30 @@
 """The training loop: run an Algorithm until a limit or a mark, and keep a table."""
 
 import contextlib
+import functools
 import math
 import signal
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from pyarrow.fs import LocalFileSystem
 from ray.rllib.algorithms.algorithm import Algorithm
 
-from rltutor.errors import InputError, check_number, not_finite
+from rltutor.algorithms.base import CourseAlgorithm
+from rltutor.errors import MAX_EPISODE_STEPS, EndlessEpisode, InputError, check_number, not_finite
 from rltutor.evaluation.evaluate import evaluate
 from rltutor.files import PathLike, absolute
-from rltutor.inference.loading import load_agent
+from rltutor.inference.loading import acting_settings, load_agent
 from rltutor.progress import Progress
 from rltutor.runtime.adapt import env_of
+from rltutor.runtime.checkpoint_files import check_place, note_score, own_score, replace_checkpoint
+from rltutor.runtime.stepping import ENDED, EVERYBODY, lifetime_steps, patience
 
 _CHECK_EPISODES = 20
 _CHECK_SEED = 10**9  # Far from the seeds that people give `evaluate`, so that their episodes are fresh.
@@ -46,7 +53,8 @@ def train(
         seconds: A limit on wall time.
         until: A mean greedy return to stop at, checked on 20 new episodes each time; or a function of
             the algorithm, called after each iteration, that returns True to stop.
-        best_checkpoint: A folder that is kept holding the checkpoint with the best greedy return so far.
+        best_checkpoint: A folder that is kept holding the checkpoint with this algorithm's best greedy
+            return, over this call and earlier ones.
         progress: Show a bar and, in a notebook, a live curve.
 
     Returns:
@@ -61,7 +69,7 @@ def train(
     judge = _Judge(algo, best_checkpoint) if mark is not None or best_checkpoint is not None else None
     view = Progress(progress, mark)
     rows: list[dict[str, Any]] = []
-    stopped_by, started, first_step = None, time.perf_counter(), _steps(algo)
+    stopped_by, started, first_step = None, time.perf_counter(), lifetime_steps(algo)
     try:
         with _gentle_interrupt() as interrupted:
             while stopped_by is None:
@@ -96,9 +104,11 @@ class _Judge:
     """Plays the greedy policy now and then, at times that depend on steps and never on the clock."""
 
     def __init__(self, algo: Algorithm, best_checkpoint: PathLike | None) -> None:
-        self.algo, self.best_checkpoint = algo, best_checkpoint
+        self.algo, self.folder = algo, None if best_checkpoint is None else absolute(best_checkpoint)
         self.env = env_of(algo.config)
-        self.best, self.next_step = -math.inf, 0
+        self.next_step, self.warned = 0, False
+        if self.folder is not None:
+            check_place(self.folder)
 
     def is_due(self, steps: int) -> bool:
         """False during a warm-up, when the weights are still the first ones."""
@@ -109,14 +119,36 @@ class _Judge:
         if hasattr(self.algo, "greedy_return"):  # A meta-learner is judged after it has adapted.
             mean = self.algo.greedy_return(_CHECK_EPISODES, seed)
         else:
-            result = evaluate(load_agent(self.algo), self.env, episodes=_CHECK_EPISODES, seed=seed)
+            mean, longest = self._play(seed)
             # The episodes run side by side, so a check costs about what its longest one does.
-            self.next_step = steps + _STEPS_PER_CHECKED_STEP * int(result.lengths.max())
-            mean = result.mean
-        if self.best_checkpoint is not None and mean > self.best:
-            self.algo.save_to_path(str(absolute(self.best_checkpoint)))
-            self.best = mean
+            self.next_step = steps + _STEPS_PER_CHECKED_STEP * longest
+        if self.folder is not None and mean > own_score(self.folder, self.algo):
+            self._save(self.folder)
+            note_score(self.folder, self.algo, mean)
         return mean
+
+    def _play(self, seed: int) -> tuple[float, int]:
+        with contextlib.closing(self.env()) as env:
+            limit = patience(self.algo, env)
+        try:
+            result = evaluate(
+                load_agent(self.algo), self.env, episodes=_CHECK_EPISODES, seed=seed, max_steps=limit
+            )
+        except EndlessEpisode as error:
+            if limit == MAX_EPISODE_STEPS:
+                raise
+            if not self.warned:
+                warnings.warn(f"A greedy check has no result, so it can reach no mark. {error}", stacklevel=4)
+            self.warned = True
+            return math.nan, limit * _CHECK_EPISODES
+        return result.mean, int(result.lengths.max())
+
+    def _save(self, folder: Path) -> None:
+        if isinstance(self.algo, CourseAlgorithm):
+            self.algo.save_to_path(folder)
+        else:
+            write = functools.partial(self.algo.save_to_path, filesystem=LocalFileSystem())
+            replace_checkpoint(folder, write, {"acting": acting_settings(self.algo.config)})
 
 
 def _check_arguments(algo: Any, budget: Mapping[str, Any], until: Any) -> None:
@@ -132,28 +164,32 @@ def _check_arguments(algo: Any, budget: Mapping[str, Any], until: Any) -> None:
         raise InputError(f"`until` is a mean return or a function of the algorithm, but is {until!r}.")
 
 
-def _steps(algo: Algorithm) -> int:
-    sampled = algo.metrics.peek(("env_runners", "num_env_steps_sampled_lifetime"), default=0)
-    return int(
-        sampled
-        or algo.metrics.peek(("learners", "__all_modules__", "num_env_steps_trained_lifetime"), default=0)
-    )
+def _mean_returns(sampled: Mapping[str, Any]) -> dict[str, float]:
+    """Over the episodes that ended in an iteration: for all agents together, and for each policy."""
+    if ENDED not in sampled:  # MAML, whose mean is exact already, or a runner without the repairs.
+        means = {EVERYBODY: sampled.get("episode_return_mean", math.nan)}
+        return {
+            name: float(mean)
+            for name, mean in (means | sampled.get("module_episode_returns_mean", {})).items()
+        }
+    return {
+        name: float(sums["return"] / sums["count"]) if sums["count"] > 0 else math.nan
+        for name, sums in sampled[ENDED].items()
+    }
 
 
 def _row(algo: Algorithm, result: Mapping[str, Any], seconds: float) -> dict[str, Any]:
-    sampled = result.get("env_runners", {})
+    returns = _mean_returns(result.get("env_runners", {}))
     row = {
         "iteration": algo.iteration,
-        "steps": _steps(algo),
+        "steps": lifetime_steps(algo),
         "seconds": seconds,
-        "return_mean": float(sampled.get("episode_return_mean", math.nan)),
+        "return_mean": returns.pop(EVERYBODY, math.nan),
         "greedy_return": math.nan,
     }
     if "episode_return_mean" in (evaluated := result.get("evaluation", {}).get("env_runners", {})):
         row["evaluation_return"] = float(evaluated["episode_return_mean"])
-    for module_id, value in sampled.get("module_episode_returns_mean", {}).items():
-        if module_id != "default_policy":
-            row[f"{module_id}/return_mean"] = float(value)
+    row |= {f"{name}/return_mean": mean for name, mean in returns.items() if name != "default_policy"}
     learners = {
         name: found for name, found in result.get("learners", {}).items() if name != "__all_modules__"
     }

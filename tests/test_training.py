@@ -4,8 +4,11 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
 
 import rltutor
+from rltutor import progress
+from rltutor.drawing import picture
 
 
 def ppo(env="CartPole-v1"):
@@ -59,9 +62,22 @@ def test_an_interrupt_keeps_the_rows_and_the_algorithm(build, at_step, times, ro
         signal.signal(signal.SIGINT, before)
 
 
+class Diverging(PPOTorchLearner):
+    def compute_loss_for_module(self, **kwargs):
+        return np.nan * super().compute_loss_for_module(**kwargs)
+
+
 def test_a_nan_loss_stops_a_stock_algorithm(build):
+    with pytest.raises(rltutor.TrainingError, match="loss of 'default_policy' is nan"):
+        rltutor.train(build(ppo().learners(learner_class=Diverging)), iterations=3)
+
+
+def test_a_nan_reward_stops_a_stock_algorithm(build):
     env = rltutor.as_rllib(lambda: gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda r: np.nan))
-    with pytest.warns(UserWarning, match="NaN"), pytest.raises(rltutor.TrainingError, match="is nan"):
+    with (
+        pytest.warns(UserWarning, match="NaN"),
+        pytest.raises(rltutor.TrainingError, match="reward that is nan"),
+    ):
         rltutor.train(build(ppo(env)), iterations=3)
 
 
@@ -72,3 +88,15 @@ def test_bad_arguments(build):
             rltutor.train(algo, **options)
     with pytest.raises(rltutor.InputError, match="build_algo"):
         rltutor.train(ppo(), iterations=1)
+
+
+def test_a_policys_name_is_drawn_as_text(monkeypatch):
+    figures = []
+    monkeypatch.setattr(progress, "display", lambda *args, **kwargs: None)
+    monkeypatch.setattr(
+        progress, "picture", lambda figure, alt: figures.append(figure) or picture(figure, alt)
+    )
+    view, names = progress.Progress(False, None), ["_frozen", "team_$1_vs_$2"]
+    view.curve = None
+    view._draw([{"steps": 1} | {f"{name}/return_mean": 1.0 for name in names}])
+    assert [text.get_text() for text in figures[0].axes[0].get_legend().get_texts()] == names

@@ -1,10 +1,13 @@
 """What all the course's algorithms have in common: a safe start, and checkpoints that come back whole."""
 
-import shutil
+import contextlib
+import json
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 from pyarrow.fs import LocalFileSystem
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.core import COMPONENT_LEARNER, COMPONENT_RL_MODULE
@@ -13,13 +16,14 @@ from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LI
 
 from rltutor.algorithms.config import CourseConfig as CourseConfig
 from rltutor.algorithms.env_fit import check_fit
-from rltutor.errors import InputError
+from rltutor.algorithms.resuming import check_devices, check_fits, check_part, check_resumable
+from rltutor.errors import EndlessEpisode, InputError
 from rltutor.files import absolute
-from rltutor.inference.checkpoints import check_checkpoint, read_pickle
-from rltutor.inference.export import EXPORT_NAME
-from rltutor.inference.loading import load_agent
+from rltutor.inference.loading import acting_settings, load_agent
 from rltutor.inference.locating import locate
+from rltutor.runtime.checkpoint_files import adopt, replace_checkpoint
 from rltutor.runtime.session import start
+from rltutor.runtime.stepping import lifetime_steps, patience
 
 
 class CourseAlgorithm(Algorithm):
@@ -58,34 +62,47 @@ class CourseAlgorithm(Algorithm):
 
         group.foreach_env_runner(receive)
 
+    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        if (runner := self.eval_env_runner) is not None and getattr(runner, "env", None) is not None:
+            runner.patience = patience(self, runner.env.unwrapped)
+        try:
+            return super().evaluate(*args, **kwargs)
+        except EndlessEpisode as error:
+            warnings.warn(f"This evaluation has no result. {error}", stacklevel=2)
+            return {}
+
     def save_to_path(self, path: Any = None, **kwargs: Any) -> str:
-        """Save a checkpoint with an export inside. An older one at `path` stays until this one is written."""
+        """Save a checkpoint with an export inside. `path` always holds it or the older one, whole."""
+        stock = super().save_to_path
         if _is_remote(path, kwargs):
-            return super().save_to_path(path, **kwargs)
-        folder = absolute(tempfile.mkdtemp() if path is None else path)
-        if folder.is_file():
-            raise InputError(f"{folder} is a file, but a checkpoint is a folder. Choose another name.")
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".partial", dir=folder) as scratch:
-            super().save_to_path(scratch, **kwargs | _local_files())
-            try:
+            return stock(path, **kwargs)
+
+        def write(scratch: Path) -> None:
+            stock(scratch, **kwargs | _local_files())
+            with contextlib.suppress(InputError):  # A reader's own connector, say. The rest is whole.
                 load_agent(self).export(scratch)
-            except InputError:  # A reader's own connector, say. The checkpoint itself is whole.
-                (folder / EXPORT_NAME).unlink(missing_ok=True)
-            for part in list(Path(scratch).iterdir()):
-                if (folder / part.name).is_dir():
-                    shutil.rmtree(folder / part.name)
-                part.replace(folder / part.name)
+
+        folder = absolute(tempfile.mkdtemp() if path is None else path)
+        replace_checkpoint(folder, write, {"acting": acting_settings(self.config)})
         return str(folder)
 
     def restore_from_path(self, path: Any, *args: Any, **kwargs: Any) -> None:
+        """Take over a checkpoint's state, and keep this config. One that does not fit changes nothing."""
+        filters = None
         if not _is_remote(path, kwargs):
-            path = _folder(path)
             kwargs |= _local_files()
-            if kwargs.get("component") is None:
-                check_checkpoint(path)
+            if (component := kwargs.get("component")) is None:
+                check_resumable(path := _folder(path))
+                filters = check_fits(self, path)
+            else:
+                check_part(self, path := absolute(path), component)
         # Skip Algorithm's version: it needs runners, and its weights do not reach the remote ones.
         super(Algorithm, self).restore_from_path(path, *args, **kwargs)
+        if filters:  # RLlib misses them if only one of the two algorithms has a runner in the driver.
+            getattr(self.env_runner, "_env_to_module", self.env_to_module_connector).set_state(filters)
+        self._reapply_config()
+        if filters is not None:
+            adopt(path, self)
         for group in (self.env_runner_group, self.eval_env_runner_group):
             self.push_weights(group)
         if self.env_runner_group is not None and self.env_runner_group.num_remote_env_runners():
@@ -99,13 +116,34 @@ class CourseAlgorithm(Algorithm):
                 module_to_env=self.module_to_env_connector,
             )
 
+    def _reapply_config(self) -> None:
+        """Let the config, not the saved learner, say what the learning rates are and who is trained."""
+        steps, trained = lifetime_steps(self), self.config.policies_to_train
+
+        def apply(learner: Any) -> None:
+            learner.config.multi_agent(policies_to_train=trained)
+            for optimizer, schedule in learner._optimizer_lr_schedules.items():
+                learner._set_optimizer_lr(optimizer, lr=schedule.update(timestep=steps))
+
+        self.learner_group.foreach_learner(apply)
+
     @classmethod
     def from_checkpoint(cls, path: Any, filesystem: Any = None, **kwargs: Any) -> Self:
         if not _is_remote(path, {"filesystem": filesystem}):
             path, filesystem = _folder(path), _local_files()["filesystem"]
-            check_checkpoint(path)
-            read_pickle(path / cls.CLASS_AND_CTOR_ARGS_FILE_NAME)  # RLlib would fall back to a bare class.
+            check_resumable(path)
+            check_devices(path)
         return super().from_checkpoint(path, filesystem, **kwargs)
+
+
+def rng_state(rng: np.random.Generator) -> str:
+    """As text, since msgpack has no room for its 128-bit numbers."""
+    return json.dumps(rng.bit_generator.state)
+
+
+def restore_rng(rng: np.random.Generator, state: Any) -> None:
+    """Take a state from `rng_state`, or the dict that a checkpoint of version 1 holds."""
+    rng.bit_generator.state = json.loads(state) if isinstance(state, str) else state
 
 
 def _is_remote(path: Any, options: dict[str, Any]) -> bool:

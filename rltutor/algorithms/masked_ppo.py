@@ -4,12 +4,19 @@ import warnings
 from typing import Any
 
 from ray.rllib.algorithms.ppo import PPO, PPOConfig
+from ray.rllib.algorithms.ppo.default_ppo_rl_module import DefaultPPORLModule
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.rllib.utils.spaces.space_utils import flatten_space
+from ray.tune.result import TRAINING_ITERATION
 
 from rltutor.algorithms.base import CourseAlgorithm, CourseConfig
-from rltutor.envs.masks import MASK, has_mask
+from rltutor.envs.masks import MASK, check_start, has_mask
+from rltutor.errors import InputError
 from rltutor.modules.connectors import refuse_altered_masks
 from rltutor.modules.masked import MaskedPPOModule
+from rltutor.runtime.stepping import lifetime_steps
+
+_KL = "kl_coeffs"
 
 
 class MaskedPPOConfig(CourseConfig, PPOConfig):
@@ -54,6 +61,11 @@ class MaskedPPO(CourseAlgorithm, PPO):
 
     def setup(self, config: Any) -> None:
         super().setup(config)
+        try:
+            _check_starts(self)
+        except InputError:
+            self.cleanup()
+            raise
         spaces = [seen for name, (seen, _) in self.spaces.items() if name in config.policies]
         if not any(map(has_mask, spaces)):
             warnings.warn(
@@ -61,3 +73,48 @@ class MaskedPPO(CourseAlgorithm, PPO):
                 f"put the mask at obs[{MASK!r}] or info[{MASK!r}].",
                 stacklevel=2,
             )
+
+    def get_state(
+        self, components: Any = None, *, not_components: Any = None, **kwargs: Any
+    ) -> dict[str, Any]:
+        state = super().get_state(components, not_components=not_components, **kwargs)
+        if self._check_component(_KL, components, not_components):
+            state[_KL] = next(iter(self.learner_group.foreach_learner(_kl_coeffs))).get()
+        return state
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state)
+        saved, steps = state.get(_KL, {}), lifetime_steps(self)
+
+        def resume(learner: Any) -> None:
+            for policy, (first, _) in _kl_coeffs(learner).items():
+                # A config with another `kl_coeff` starts again from that.
+                began, reached = saved.get(policy, (None, None))
+                learner.curr_kl_coeffs_per_module[policy].data.fill_(reached if began == first else first)
+                learner.entropy_coeff_schedulers_per_module[policy].update(timestep=steps)
+
+        if saved or TRAINING_ITERATION in state:
+            self.learner_group.foreach_learner(resume)
+
+
+def _check_starts(algo: MaskedPPO) -> None:
+    """RLlib's distributions count every choice from 0, masked or not. A module of one's own may not."""
+
+    def action_spaces(learner: Any) -> list[Any]:
+        modules = [module.unwrapped() for module in learner.module.values()]
+        return [module.action_space for module in modules if isinstance(module, DefaultPPORLModule)]
+
+    for space in next(iter(algo.learner_group.foreach_learner(action_spaces))).get():
+        for part in flatten_space(space):
+            check_start(part)
+
+
+def _kl_coeffs(learner: Any) -> dict[str, tuple[float, float]]:
+    """For each policy, the config's weight of the KL penalty, and the one that PPO has adapted it to."""
+    return {
+        policy: (
+            learner.config.get_config_for_module(policy).kl_coeff,
+            learner.curr_kl_coeffs_per_module[policy].item(),
+        )
+        for policy in learner.module.keys()  # noqa: SIM118 (a MultiRLModule is not iterable)
+    }

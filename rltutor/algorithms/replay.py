@@ -9,7 +9,7 @@ from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.execution.rollout_ops import synchronous_parallel_sample
 from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, LEARNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME
 
-from rltutor.algorithms.base import CourseAlgorithm
+from rltutor.algorithms.base import CourseAlgorithm, restore_rng, rng_state
 from rltutor.algorithms.learner import learner_batch
 from rltutor.datasets.episode import Episode
 from rltutor.datasets.sequences import SequenceBuffer
@@ -23,18 +23,26 @@ class ReplayAlgorithm(CourseAlgorithm):
     def setup(self, config: Any) -> None:
         self.rng = np.random.default_rng(config.seed)
         self.steps_sampled, self.updates_owed = 0, 0.0
+        self._in_step = True
         super().setup(config)
 
     def sample_pieces(self) -> list[Any]:
         """The next fragment of every env's episode."""
+        if not self._in_step:
+            # Replay has missed a piece of the episodes under way, and would join the rest across the gap.
+            self.env_runner_group.foreach_env_runner(
+                lambda runner: setattr(runner, "_needs_initial_reset", True)
+            )
+        self._in_step = False
         pieces, metrics = synchronous_parallel_sample(
             worker_set=self.env_runner_group,
             sample_timeout_s=self.config.sample_timeout_s,
             _uses_new_env_runners=True,
             _return_metrics=True,
         )
+        self._in_step = True
         self.metrics.aggregate(metrics, key=ENV_RUNNER_RESULTS)
-        return pieces
+        return [piece if piece.is_numpy else piece.to_numpy() for piece in pieces]
 
     def updates_due(self, new_steps: int) -> int:
         """Count `new_steps` env steps, and return the number of updates that they pay for."""
@@ -54,6 +62,10 @@ class ReplayAlgorithm(CourseAlgorithm):
         self.metrics.aggregate(results, key=LEARNER_RESULTS)
         self.push_weights(self.env_runner_group)
 
+    def fitted(self, buffer: dict[str, Any]) -> dict[str, Any]:
+        """A saved buffer, without its recurrent states if this config starts windows from zeros."""
+        return buffer | {"states": {}} if self.config.start_states == "zero" else buffer
+
     def get_replay_state(self) -> dict[str, Any]:
         raise NotImplementedError
 
@@ -66,7 +78,7 @@ class ReplayAlgorithm(CourseAlgorithm):
         state = super().get_state(components, not_components=not_components, **kwargs)
         if self._check_component(_REPLAY, components, not_components):
             state[_REPLAY] = self.get_replay_state() | {
-                "rng": self.rng.bit_generator.state,
+                "rng": rng_state(self.rng),
                 "steps_sampled": self.steps_sampled,
                 "updates_owed": self.updates_owed,
             }
@@ -77,15 +89,13 @@ class ReplayAlgorithm(CourseAlgorithm):
         if _REPLAY in state:
             saved = state[_REPLAY]
             self.set_replay_state(saved)
-            self.rng.bit_generator.state, self.updates_owed = saved["rng"], saved["updates_owed"]
+            restore_rng(self.rng, saved["rng"])
+            self.updates_owed = saved["updates_owed"]
             # An RNNSAC checkpoint may have no count but its buffer's.
             self.steps_sampled = (
                 saved["steps_sampled"] if "steps_sampled" in saved else saved["buffer"]["added"]
             )
-            # The restored replay does not hold the beginnings of the episodes now under way.
-            self.env_runner_group.foreach_env_runner(
-                lambda runner: setattr(runner, "_needs_initial_reset", True)
-            )
+            self._in_step = False
 
 
 def store(buffer: SequenceBuffer, piece: SingleAgentEpisode, state_names: tuple[str, ...] = ()) -> None:

@@ -21,13 +21,18 @@ def has_mask(value: Any) -> bool:
     return isinstance(value, Mapping) and MASK in value.keys()  # noqa: SIM118 (`in` samples a space)
 
 
-def part_sizes(action_space: spaces.Space) -> list[int]:
-    """The number of choices in each part of an action that can be masked."""
+def check_start(action_space: spaces.Space) -> None:
+    """Raise if the choices of `action_space` are not counted from 0."""
     if isinstance(action_space, spaces.Discrete | spaces.MultiDiscrete) and np.any(action_space.start):
         raise InputError(
             f"The actions of {action_space} do not start at 0, and RLlib's always do. "
             "Drop `start`, and add the offset inside step()."
         )
+
+
+def part_sizes(action_space: spaces.Space) -> list[int]:
+    """The number of choices in each part of an action that can be masked."""
+    check_start(action_space)
     if isinstance(action_space, spaces.Discrete):
         return [int(action_space.n)]
     if isinstance(action_space, spaces.MultiDiscrete) and action_space.nvec.ndim == 1:

@@ -1,12 +1,13 @@
 """How much a policy earns."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
-from rltutor.errors import check_number
+from rltutor.errors import MAX_EPISODE_STEPS, check_number
 from rltutor.evaluation.matches import Players, play_matches
 from rltutor.evaluation.playing import play_together, run_episodes
 from rltutor.runtime.adapt import EnvSpec
@@ -49,6 +50,7 @@ def evaluate(
     seed: int = 0,
     explore: bool = False,
     gamma: float = 1.0,
+    max_steps: int = MAX_EPISODE_STEPS,
 ) -> Evaluation:
     """Play exactly `episodes` whole episodes, on the env's own reward.
 
@@ -60,9 +62,12 @@ def evaluate(
         seed: Episode `i` starts from `env.reset(seed=seed + i)`.
         explore: Have an Agent sample its actions instead of taking the most likely.
         gamma: The discount of the returns.
+        max_steps: An episode that has not ended by then is an error.
     """
     check_number("gamma", gamma, 0, 1)
-    played = list(run_episodes(_rewards, policy, env, episodes=episodes, seed=seed, explore=explore))
+    check_number("max_steps", max_steps, 1, whole=True)
+    rewards_of = functools.partial(_rewards, max_steps=max_steps)
+    played = list(run_episodes(rewards_of, policy, env, episodes=episodes, seed=seed, explore=explore))
     lengths = np.array([len(next(iter(rewards.values()))) for rewards in played])
     by_agent = {
         agent: np.array([r[agent] @ gamma ** np.arange(len(r[agent])) for r in played]) for agent in played[0]
@@ -70,14 +75,19 @@ def evaluate(
     return Evaluation(by_agent, lengths)
 
 
-def _rewards(policy: Any, envs: list[Any], seed: int, explore: bool) -> list[dict[Any, np.ndarray]]:
+def _rewards(
+    policy: Any, envs: list[Any], seed: int, explore: bool, max_steps: int
+) -> list[dict[Any, np.ndarray]]:
     """For an episode in each of `envs`, what each agent was paid at each step."""
     if not isinstance(envs[0], MultiAgentEnv):
-        return [{SINGLE_AGENT: episode.rewards} for episode in play_together(policy, envs, seed, explore)]
+        return [
+            {SINGLE_AGENT: episode.rewards}
+            for episode in play_together(policy, envs, seed, explore, max_steps=max_steps)
+        ]
     return [
         {
             agent: np.array([paid.get(agent, 0) for paid in match.rewards], float)
             for agent in envs[0].possible_agents
         }
-        for match in play_matches(policy, envs, seed, explore)
+        for match in play_matches(policy, envs, seed, explore, max_steps)
     ]

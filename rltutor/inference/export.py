@@ -2,8 +2,9 @@
 
 Tensors are named `<policy id>/<parameter>`. The header's `rltutor` entry holds `format_version`,
 `policy_mapping` as pairs or null, and for each policy its class, spaces, `model_config`,
-preprocessing and action scaling, and a `checksum` of the weights, which early files lack. A file
-written into a checkpoint also has `beside`, a checksum of that checkpoint's weights.
+preprocessing and action scaling. Its `checksum` covers the tensors and the rest of the entry; in
+version 1 it covers the tensors' values only, and early files lack it. A file written into a
+checkpoint also has `beside`, a checksum of that checkpoint's weights.
 Nothing in the file is executed or unpickled, and it can only have this package's modules and
 RLlib's default ones imported.
 """
@@ -30,10 +31,11 @@ from rltutor.errors import InputError
 from rltutor.files import PathLike, absolute, atomic_file
 from rltutor.inference.policy import Policy
 from rltutor.inference.preprocessing import KINDS, NotReproducible
+from rltutor.runtime.checkpoint_files import EXPORT_NAME as EXPORT_NAME
 
-FORMAT_VERSION = 1
-EXPORT_NAME = "agent.safetensors"
+FORMAT_VERSION = 2
 MAX_EXPORT_BYTES = 2**31
+_SIGNATURE = b'{"__metadata__":{"rltutor"'
 _IMPORTABLE = re.compile(
     r"rltutor\.modules\.\w+|ray\.rllib\.algorithms\.\w+\.(torch\.default_\w+_torch_rl_module|\w+_catalog)"
 )
@@ -77,11 +79,18 @@ def write_export(path: PathLike, policies: Mapping[str, Policy], policy_mapping:
         for policy_id, policy in policies.items()
         for name, value in policy.module.state_dict().items()
     }
-    header["checksum"] = _checksum(tensors)
     target = absolute(path) / EXPORT_NAME if absolute(path).is_dir() else absolute(path)
+    if target.is_file():
+        with target.open("rb") as existing:
+            if (start := existing.read(64)) and not start[8:].startswith(_SIGNATURE):
+                raise InputError(
+                    f"{target} is not an exported agent, so it is not replaced. Choose another name."
+                )
     if (beside := _checkpoint_checksum(target.parent)) is not None:
         header["beside"] = beside
-    content = safetensors.torch.save(tensors, {"rltutor": json.dumps(header, default=_plain)})
+    header = json.loads(json.dumps(header, default=_plain))
+    header["checksum"] = _checksum(tensors, header)
+    content = safetensors.torch.save(tensors, {"rltutor": json.dumps(header)})
     with atomic_file(target) as scratch:
         scratch.write_bytes(content)
     return target
@@ -104,19 +113,20 @@ def read_export(path: Path, *, for_folder: bool = False) -> tuple[dict[str, Poli
             header = json.loads((file.metadata() or {})["rltutor"])
             # Cloned, so that the file is not left mapped and can be replaced.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        if header["format_version"] != FORMAT_VERSION:
+        if header["format_version"] not in (1, FORMAT_VERSION):
             raise InputError(
                 f"{path} has format version {header['format_version']!r}, but this rltutor reads up to "
                 f"{FORMAT_VERSION}. Update rltutor."
             )
+        checked = "checksum" in header or header["format_version"] > 1
+        if checked and header["checksum"] != _checksum(tensors, header):
+            raise ValueError("it does not match its checksum")
         if (
             for_folder
             and "beside" in header
             and _checkpoint_checksum(path.parent) not in (None, header["beside"])
         ):
             raise Outdated(f"{path} is older than the checkpoint that it is in.")
-        if "checksum" in header and header["checksum"] != _checksum(tensors):
-            raise ValueError("its weights do not match their checksum")
         policies = {}
         for policy_id, stored in header["policies"].items():
             prefix = f"{policy_id}/"
@@ -164,8 +174,11 @@ def load_weights(module: Any, weights: Mapping[str, Any]) -> None:
         ) from error
 
 
-def _checksum(tensors: Mapping[str, torch.Tensor]) -> int:
+def _checksum(tensors: Mapping[str, torch.Tensor], header: Mapping[str, Any]) -> int:
     total = 0
+    if header["format_version"] > 1:
+        layout = {name: [str(tensor.dtype), *tensor.shape] for name, tensor in tensors.items()}
+        total = zlib.crc32(json.dumps([{**header, "checksum": None}, layout], sort_keys=True).encode())
     for name in sorted(tensors):
         total = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().tobytes(), total)
     return total
@@ -180,8 +193,8 @@ def _checkpoint_checksum(folder: Path) -> int | None:
 
 def _describe(policy: Policy) -> dict[str, Any]:
     module = policy.module
-    config = module.model_config
     _check_exportable(module)
+    config = module.model_config
     return {
         "module_class": _name(type(module)),
         "catalog_class": None if module.catalog is None else _name(type(module.catalog)),
@@ -196,6 +209,10 @@ def _describe(policy: Policy) -> dict[str, Any]:
 
 def _check_exportable(module: Any) -> None:
     """Refuse a module that would come back different, or not at all."""
+    if not isinstance(module, TorchRLModule):
+        raise NotReproducible(
+            f"{type(module).__name__} is no TorchRLModule, so it cannot be exported. Keep a checkpoint."
+        )
     tensors = {name for name, value in module.state_dict().items() if isinstance(value, torch.Tensor)}
     if "<locals>" in type(module).__qualname__:
         problem = "is defined inside a function, so no name finds it. Define it at the top of a file or cell"

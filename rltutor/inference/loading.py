@@ -15,7 +15,15 @@ from ray.tune import Checkpoint, Result
 from rltutor.errors import InputError
 from rltutor.files import PathLike
 from rltutor.inference.agent import Agent, PolicyMapping
-from rltutor.inference.checkpoints import check_checkpoint, read_component, read_pickle, read_settings
+from rltutor.inference.checkpoints import (
+    MODULES,
+    check_checkpoint,
+    module_folders,
+    older_ray,
+    read_component,
+    read_settings,
+    read_state,
+)
 from rltutor.inference.export import (
     EXPORT_NAME,
     ClassNotLoaded,
@@ -27,6 +35,7 @@ from rltutor.inference.export import (
 from rltutor.inference.locating import locate
 from rltutor.inference.policy import Policy
 from rltutor.inference.preprocessing import NotReproducible, describe, space_of
+from rltutor.runtime.checkpoint_files import CLASS_FILE, changed_files, read_seal, verify
 from rltutor.runtime.mapping import policies_by_agent
 from rltutor.runtime.quiet import silence_harmless_messages
 
@@ -84,26 +93,53 @@ def _from_algorithm(algo: Algorithm) -> tuple[dict[str, Policy], Any]:
 
 def _from_checkpoint(folder: Path) -> tuple[dict[str, Policy], Any]:
     check_checkpoint(folder)
-    settings, mapping_is_whole = read_settings(folder)
-    config = AlgorithmConfig.from_state(settings | {"class": AlgorithmConfig})
-    if not mapping_is_whole:
+    verify(folder, (MODULES, COMPONENT_ENV_RUNNER, COMPONENT_ENV_TO_MODULE_CONNECTOR))
+    try:
+        return _from_pickles(folder)
+    except Exception as error:
+        if version := older_ray(folder):
+            raise InputError(
+                f"{folder} was written by Ray {version}, and this newer one cannot read it ({error!s:.200}). "
+                "Open it with that Ray."
+            ) from error
+        raise
+
+
+def acting_settings(config: AlgorithmConfig) -> list[bool]:
+    """What an agent reads from a config, besides the policy mapping. A checkpoint's metadata has a copy."""
+    connectors = config._env_to_module_connector, config._module_to_env_connector
+    return [
+        bool(x) for x in (config.normalize_actions, config.clip_actions, config.is_multi_agent, *connectors)
+    ]
+
+
+def _read_config(folder: Path) -> AlgorithmConfig:
+    """People edit this file, to take out a GPU say. That is no harm to an agent unless it acts otherwise."""
+    edited = changed_files(folder, CLASS_FILE)
+    try:
+        settings, mapping_is_whole = read_settings(folder)
+        config = AlgorithmConfig.from_state(settings | {"class": AlgorithmConfig})
+        if edited and acting_settings(config) != (read_seal(folder) or {})["acting"]:
+            raise ValueError("Its actions would differ.")
+    except Exception:
+        verify(folder, CLASS_FILE)
+        raise
+    if edited or not mapping_is_whole:
         config.policy_mapping_fn = lambda agent, episode: None  # So the caller is asked for a mapping.
-    modules = folder / "learner_group" / "learner" / "rl_module"
-    saved = {}
-    for module_folder in sorted(modules.glob("*/")):
+    return config
+
+
+def _from_pickles(folder: Path) -> tuple[dict[str, Policy], Any]:
+    config, saved = _read_config(folder), {}
+    for module_folder in module_folders(folder):
         module_class, _, arguments = read_component(module_folder)
-        saved[module_folder.name] = (module_class, arguments, read_pickle(module_folder / "module_state.pkl"))
-    if not saved:
-        raise InputError(f"{folder} holds no RLModule, so it is half written. Use another checkpoint.")
-    container, _, arguments = read_component(modules)
-    _check_container(container)
-    if lost := sorted(set(arguments.get("rl_module_specs") or ()) - set(saved)):
-        raise InputError(f"{folder} is half written: it has no weights for {lost}. Use another checkpoint.")
+        saved[module_folder.name] = (module_class, arguments, read_state(module_folder))
+    _check_container(read_component(folder / MODULES)[0])
     pipeline = None
     for parent in (folder / COMPONENT_ENV_RUNNER, folder):
         if (connectors := parent / COMPONENT_ENV_TO_MODULE_CONNECTOR).is_dir():
             pipeline = _read_pipeline(connectors)
-    if pipeline is None and config._env_to_module_connector and settings.get("input_") == "sampler":
+    if pipeline is None and config._env_to_module_connector and config.input_ == "sampler":
         raise InputError(f"{folder} is half written: it has no connectors. Use another checkpoint.")
     return _assemble(config, saved, pipeline)
 

@@ -8,6 +8,7 @@ from ray.tune import Checkpoint, Result, ResultGrid
 
 from rltutor.errors import InputError
 from rltutor.files import absolute
+from rltutor.runtime.checkpoint_files import EXPORT_NAME, finish_save
 
 _NUMBERED = re.compile(r"checkpoint_(\d+)")
 _KEEP_ONE = "Give Tune's RunConfig a CheckpointConfig(checkpoint_frequency=1), or checkpoint_at_end=True."
@@ -16,9 +17,10 @@ _KEEP_ONE = "Give Tune's RunConfig a CheckpointConfig(checkpoint_frequency=1), o
 def locate(source: Any) -> Path:
     """The file or checkpoint folder that `source` stands for. A Tune trial stands for its last checkpoint."""
     path = absolute(_path_of(source))
+    finish_save(path.parent if path.name == EXPORT_NAME else path)
     if not path.exists():
         raise InputError(f"There is no {path}. Give a checkpoint's folder, or a file from agent.export.")
-    if (path / "rllib_checkpoint.json").exists() or (path / "agent.safetensors").exists():
+    if (path / "rllib_checkpoint.json").exists() or (path / EXPORT_NAME).exists():
         return path
     whole = next((folder for folder in path.parents if (folder / "rllib_checkpoint.json").exists()), None)
     part = path.suffix in (".pkl", ".json") or (path / "class_and_ctor_args.pkl").exists()
@@ -63,4 +65,7 @@ def _last_checkpoint(trial: Path) -> Path | None:
         for folder in trial.glob("checkpoint_*/")
         if (match := _NUMBERED.fullmatch(folder.name))
     }
-    return numbered[max(numbered)] if numbered else None
+    if not numbered:
+        return None
+    finish_save(last := numbered[max(numbered)])
+    return last

@@ -7,8 +7,10 @@ They apply to stock algorithms too, and none changes what an algorithm computes 
 - More runners than the memory can hold are refused before any starts.
 - An exception in an env or on a remote runner stops training with its cause. A runner whose
   process dies is still restarted, and RLlib's two opt-in tolerances are still honoured.
-- Envs are seeded once, not again at every call that samples whole episodes.
+- Envs are seeded once, and a number of theirs that is not finite stops training: see `stepping`.
+- `MeanStdFilter` pools the statistics of remote runners correctly: see `filters`.
 - Agents that take turns, join or leave are recorded correctly: see `rltutor.runtime.turns`.
+- A checkpoint that `rltutor.train` saved is checked before it is restored: see `checkpoint_files`.
 - An algorithm's scratch folder goes beside Ray's logs, not in `~/ray_results`.
 """
 
@@ -25,13 +27,20 @@ from typing import Any
 
 import ray
 from ray._common.utils import get_system_memory
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.connectors.connector_pipeline_v2 import ConnectorPipelineV2
+from ray.rllib.connectors.env_to_module import MeanStdFilter
 from ray.rllib.env import multi_agent_env_runner
 from ray.rllib.env.env_runner import EnvRunner
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
+from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.utils.actor_manager import FaultTolerantActorManager
+from ray.rllib.utils.filter import RunningStat
 from ray.tune.trainable import trainable
+from ray.tune.utils import UtilMonitor
 
 from rltutor.errors import InputError, TrainingError
+from rltutor.runtime import checkpoint_files, filters, stepping
 from rltutor.runtime.quiet import silence_harmless_messages
 from rltutor.runtime.turns import TurnSafeEpisode
 
@@ -49,15 +58,25 @@ def install() -> None:
     silence_harmless_messages()
     if _installed:
         return
-    manager, method = FaultTolerantActorManager, functools.partialmethod
+    for owner, name, repair in [
+        (EnvRunner, "_try_env_step", stepping.step),
+        (EnvRunner, "_try_env_reset", stepping.reset),
+        (SingleAgentEnvRunner, "_log_episode_metrics", stepping.log_episode),
+        (multi_agent_env_runner.MultiAgentEnvRunner, "_log_episode_metrics", stepping.log_episode),
+        (EnvRunnerGroup, "add_workers", _add_runners),
+        (MeanStdFilter, "set_state", filters.set_state),
+    ]:
+        _repairs.enter_context(replaced(owner, name, functools.partialmethod(repair, getattr(owner, name))))
+    manager = FaultTolerantActorManager
     raise_bugs = staticmethod(functools.partial(_raise_bugs, manager.handle_remote_call_result_errors))
     for owner, name, value in [
-        (EnvRunner, "_try_env_step", method(_step, EnvRunner._try_env_step)),
-        (EnvRunner, "_try_env_reset", method(_reset, EnvRunner._try_env_reset)),
-        (EnvRunnerGroup, "add_workers", method(_add_runners, EnvRunnerGroup.add_workers)),
         (manager, "handle_remote_call_result_errors", raise_bugs),
-        (multi_agent_env_runner, "MultiAgentEpisode", TurnSafeEpisode),
+        (RunningStat, "push", filters.push),
+        (ConnectorPipelineV2, "merge_states", filters.merge_states),
+        (Algorithm, "restore_from_path", _wrap_restore(Algorithm.restore_from_path)),
         (trainable.Trainable, "_setup_logdir", _wrap_logdir(trainable.Trainable._setup_logdir)),
+        (trainable, "UtilMonitor", _Monitor),
+        (multi_agent_env_runner, "MultiAgentEpisode", TurnSafeEpisode),
         (trainable, "DEFAULT_STORAGE_PATH", trainable.DEFAULT_STORAGE_PATH),
         (sys.modules[__name__], "_installed", True),
     ]:
@@ -80,19 +99,16 @@ def replaced(owner: object, name: str, value: Any) -> Iterator[None]:
         setattr(owner, name, before)
 
 
-def _step(runner: EnvRunner, stock: Callable[..., Any], actions: Any) -> Any:
-    try:
-        return stock(runner, actions)
-    except RuntimeError as empty:
-        cause = empty.__cause__ or empty
-        runner._needs_initial_reset = True  # The envs are mid-step; the next sample starts afresh.
-        raise TrainingError(f"The env's step() raised {type(cause).__name__}: {cause}") from cause
+class _Monitor(UtilMonitor):
+    """Reads the machine's load when asked. RLlib's thread for that outlives an algorithm that is dropped."""
 
+    def start(self) -> None:
+        self.stopped = False
 
-def _reset(runner: EnvRunner, stock: Callable[..., Any], **kwargs: Any) -> Any:
-    result = stock(runner, **kwargs)
-    runner._seed = None
-    return result
+    def get_data(self) -> dict[str, Any]:
+        if not self.stopped:
+            self._read_utilization()
+        return super().get_data()
 
 
 class ReportingRunner:
@@ -176,3 +192,16 @@ def _wrap_logdir(stock: Callable[..., None]) -> Callable[..., None]:
         stock(self)
 
     return setup_logdir
+
+
+def _wrap_restore(stock: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(stock)
+    def restore_from_path(self: Algorithm, path: Any, *args: Any, **kwargs: Any) -> None:
+        folder = Path(str(path))  # Nothing is found there if it is a URI or a Tune Checkpoint.
+        checkpoint_files.finish_save(folder)
+        if (folder / checkpoint_files.METADATA_FILE).is_file():
+            checkpoint_files.verify(folder)
+        stock(self, path, *args, **kwargs)
+        checkpoint_files.adopt(folder, self)
+
+    return restore_from_path

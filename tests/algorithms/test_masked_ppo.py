@@ -237,3 +237,15 @@ def wrong_size():
 def test_a_set_up_that_cannot_work_is_refused_before_training(build, config, message):
     with pytest.raises(InputError, match=message):
         build(config())
+
+
+@pytest.mark.parametrize(
+    "actions",
+    [gym.spaces.Discrete(3, start=-1), gym.spaces.Tuple([gym.spaces.MultiDiscrete([2], start=[1])])],
+)
+def test_choices_that_do_not_start_at_zero_are_refused_without_a_mask_too(build, actions):
+    def env():
+        return gym.wrappers.TransformAction(gym.make("CartPole-v1"), lambda action: 0, actions)
+
+    with pytest.raises(rltutor.InputError, match="start at 0"):
+        build(MaskedPPOConfig().environment(env).env_runners(num_envs_per_env_runner=1))

@@ -106,6 +106,29 @@ def test_a_bad_file_is_refused_with_the_cause(export, damage, message):
         load_agent(export)
 
 
+def test_no_flipped_bit_of_an_export_goes_unnoticed(export):
+    whole, rng = load_agent(export).export(export).read_bytes(), np.random.default_rng(0)
+    header = 8 + int.from_bytes(whole[:8], "little")
+    for place in [*rng.integers(header, size=300), *rng.integers(header, len(whole), size=20)]:
+        export.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << rng.integers(8)]) + whole[place + 1 :])
+        with pytest.raises(InputError):
+            load_agent(export)
+
+
+def test_an_export_replaces_only_an_export(export, tmp_path):
+    agent = load_agent(export)
+    (tmp_path / "empty").touch()
+    for path in (export, tmp_path / "empty"):
+        load_agent(agent.export(path))
+    (tmp_path / "log.csv").write_text("obs,action\n")
+    safetensors.torch.save_file({"weight": torch.ones(2)}, tmp_path / "theirs.safetensors")
+    for path in (tmp_path / "log.csv", tmp_path / "theirs.safetensors"):
+        before = path.read_bytes()
+        with pytest.raises(InputError, match="not replaced"):
+            agent.export(path)
+        assert path.read_bytes() == before
+
+
 def test_a_failed_export_keeps_the_older_file(export, monkeypatch):
     agent, before = load_agent(export), export.read_bytes()
     monkeypatch.setattr("os.fsync", lambda handle: 1 / 0)

@@ -11,7 +11,7 @@ from ray.rllib.env.env_runner_group import EnvRunnerGroup
 from ray.rllib.utils import metrics as keys
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
-from rltutor.algorithms.base import CourseAlgorithm
+from rltutor.algorithms.base import CourseAlgorithm, restore_rng, rng_state
 from rltutor.algorithms.learner import learner_batch
 from rltutor.algorithms.maml.config import MOST_EPISODES_AT_ONCE, MAMLConfig
 from rltutor.algorithms.maml.rollouts import Played, task_steps
@@ -162,11 +162,12 @@ class MAML(CourseAlgorithm):
         self, components: Any = None, *, not_components: Any = None, **kwargs: Any
     ) -> dict[str, Any]:
         state = super().get_state(components, not_components=not_components, **kwargs)
-        return state | {"task_rng": self.rng.bit_generator.state}
+        return state | {"task_rng": rng_state(self.rng)}
 
     def set_state(self, state: dict[str, Any]) -> None:
         super().set_state(state)
-        self.rng.bit_generator.state = state.get("task_rng", self.rng.bit_generator.state)
+        if "task_rng" in state:
+            restore_rng(self.rng, state["task_rng"])
         self.push_weights(self.env_runner_group)
 
 

@@ -10,7 +10,7 @@ from ray.rllib.core import COMPONENT_EVAL_ENV_RUNNER, COMPONENT_LEARNER_GROUP, D
 from ray.rllib.core.rl_module.apis import ValueFunctionAPI
 from ray.rllib.utils.metrics import LEARNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME
 
-from rltutor.algorithms.base import CourseAlgorithm
+from rltutor.algorithms.base import CourseAlgorithm, restore_rng, rng_state
 from rltutor.algorithms.learner import learner_batch
 from rltutor.algorithms.marwil.config import RecurrentMARWILConfig
 from rltutor.datasets.dataset import Dataset
@@ -148,7 +148,7 @@ class RecurrentMARWIL(CourseAlgorithm):
     ) -> dict[str, Any]:
         state = super().get_state(components, not_components=not_components, **kwargs)
         if self._check_component(_PROGRESS, components, not_components):
-            state[_PROGRESS] = {"rng": self.rng.bit_generator.state, "steps_trained": self.steps_trained}
+            state[_PROGRESS] = {"rng": rng_state(self.rng), "steps_trained": self.steps_trained}
         return state
 
     def set_state(self, state: dict[str, Any]) -> None:
@@ -159,5 +159,5 @@ class RecurrentMARWIL(CourseAlgorithm):
             self.learner_group.set_state(state[COMPONENT_LEARNER_GROUP])
             self.push_weights(self.eval_env_runner_group)
         if _PROGRESS in state:
-            self.rng.bit_generator.state = state[_PROGRESS]["rng"]
+            restore_rng(self.rng, state[_PROGRESS]["rng"])
             self.steps_trained = state[_PROGRESS]["steps_trained"]

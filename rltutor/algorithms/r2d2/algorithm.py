@@ -80,7 +80,10 @@ class R2D2(ReplayAlgorithm):
         return {"policies": {policy_id: replay.get_state() for policy_id, replay in self.replay.items()}}
 
     def set_replay_state(self, state: dict[str, Any]) -> None:
+        exponent, capacity = self.config.priority_exponent, self.config.replay_capacity
         self.replay = {
-            policy_id: WindowPriorities.from_state(saved, self.config.priority_exponent)
+            policy_id: WindowPriorities.from_state(
+                saved | {"buffer": self.fitted(saved["buffer"])}, exponent, capacity
+            )
             for policy_id, saved in state["policies"].items()
         }

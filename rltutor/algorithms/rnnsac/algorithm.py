@@ -39,4 +39,4 @@ class RNNSAC(ReplayAlgorithm):
         return {"buffer": self.replay.get_state()}
 
     def set_replay_state(self, state: dict[str, Any]) -> None:
-        self.replay = SequenceBuffer.from_state(state["buffer"])
+        self.replay = SequenceBuffer.from_state(self.fitted(state["buffer"]), self.config.replay_capacity)
