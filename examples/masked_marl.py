@@ -38,8 +38,8 @@ from ray.rllib.core.rl_module.torch import TorchRLModule
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from torch import Tensor, nn
 
-TARGET_RETURN = 6.7  # Task: training stops once every agent's mean return in an iteration is this high,
-MAX_STEPS = 30_000  # Task: or after this many env steps.
+TARGET_RETURN = 6.7  # Task: training stops once every agent's mean return is this high.
+MAX_STEPS = 30_000  # Task: the cap on env steps.
 TEST_EPISODES = 50  # Task: played by the policies, and again for each agent and each constant choice.
 
 MODEL_CONFIG = {"hidden": 64, "max_seq_len": 16}  # RLlib trains a memory on pieces of max_seq_len steps.
