@@ -10,10 +10,9 @@ For your own problem:
 - Env: put yours in `make_config`, as a class or function that takes RLlib's `env_config`. It is an ordinary
   Gymnasium env, wrapped or not, with `sample_tasks(n)`, which draws from `self.np_random`, and
   `set_task(task)`. It needs Discrete actions, flat observations of about unit size, and a time limit.
-- Marks: set `PASS_MARK`, `STOP_MARK` and `MAX_STEPS`.
 - Network: change `Policy`. `logits` must use only the weights that it is given. `torch.func.functional_call`
   does that for any feed-forward network, under `torch.vmap` when there is a task axis.
-- Settings: they are in `MAMLConfig`. Tune `inner_lr` first.
+- Settings: the three constants below, and `MAMLConfig`. Tune `inner_lr` first.
 """
 
 import argparse
@@ -50,10 +49,7 @@ Tensors = dict[str, Tensor]  # A network's weights, or the columns of some episo
 
 
 class GearedCart(gym.Env):
-    """CartPole with six pushes, each held for three ticks. A task is the cart's mass, which is not observed.
-
-    It computes in plain floats, which beat NumPy on four numbers: MAML takes about a million steps.
-    """
+    """CartPole with six pushes, each held for three ticks. A task is the cart's mass, which is not shown."""
 
     FORCES = (-50.0, -5.0, -0.5, 0.5, 5.0, 50.0)  # Newtons.
     observation_space = gym.spaces.Box(-np.inf, np.inf, (4,), np.float32)
@@ -77,7 +73,7 @@ class GearedCart(gym.Env):
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
         x, speed, angle, spin = self.state
         push = self.FORCES[action] / (1.1 * self.mass)  # The pole is 1 m long, and adds a tenth.
-        for _ in range(3):
+        for _ in range(3):  # Plain floats are faster than NumPy here, and MAML takes a million steps.
             sin, cos = math.sin(angle), math.cos(angle)
             pull = push + spin * spin * sin / 22
             turn = (9.8 * sin - cos * pull) / (2 / 3 - cos * cos / 22)
@@ -208,8 +204,8 @@ class MAMLLearner(TorchLearner):
     def compute_loss_for_module(
         self, *, module_id: str, config: AlgorithmConfig, batch: dict[str, Any], fwd_out: dict[str, Any]
     ) -> Tensor:
-        module, objectives = self.module[module_id], []
-        start = dict(module.named_parameters())
+        module = self.module[module_id]
+        start, objectives = dict(module.named_parameters()), []
         for task in batch["task"].unique():
             rows = (batch["task"] == task).nonzero()[:, 0]
             before, after = (
@@ -260,15 +256,12 @@ class MAMLConfig(AlgorithmConfig):
         self.clip_param = 0.3
         self.gamma = 0.99
         self.seed = 1
-        self.env_runner_cls = TaskRunner
+        self.learners(learner_class=MAMLLearner).env_runners(env_runner_cls=TaskRunner)
         self.num_cpus_per_env_runner = 0  # With 1, more runners than free cores wait for ever, in silence.
         self.restart_failed_env_runners = False  # Or an error in a remote env only restarts its runner.
 
     def get_default_rl_module_spec(self) -> RLModuleSpec:
         return RLModuleSpec(module_class=Policy)
-
-    def get_default_learner_class(self) -> type:
-        return MAMLLearner
 
 
 class MAML(Algorithm):
@@ -283,15 +276,13 @@ class MAML(Algorithm):
         config, group, module = self.config, self.env_runner_group, self.get_module()
         start = dict(module.named_parameters())
         before = play_on_runners(group, tasks, [start] * len(tasks), config.inner_episodes)
-        steps = [to_steps(episodes, config.gamma) for episodes in before]
-        weights = [inner_step(module, start, each, config.inner_lr) for each in steps]
+        weights = [inner_step(module, start, to_steps(e, config.gamma), config.inner_lr) for e in before]
         return weights, before, play_on_runners(group, tasks, weights, config.outer_episodes)
 
     def training_step(self) -> None:
-        config = self.config
+        config, parts = self.config, []
         tasks = self.env_runner.draw_tasks(config.tasks_per_iteration, config.seed + self.iteration)
         _, before, after = self.adapt(tasks)
-        parts = []
         for adapted, played in ((False, before), (True, after)):
             for task, episodes in enumerate(played):
                 steps = to_steps(episodes, config.gamma)
