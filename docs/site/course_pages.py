@@ -32,6 +32,8 @@ def _fit(app: Sphinx, name: str, source: list[str]) -> None:
         if app.config.lessons_folder:
             source[0] = Path(app.config.lessons_folder, f"{Path(name).name}.ipynb").read_text("utf-8-sig")
         _require_a_clean_run(name, json.loads(source[0]))
+        # Jupyter's anchors keep a heading's capitals, and MyST's do not.
+        source[0] = re.sub(r"\]\((\w+\.ipynb)?#[\w-]+\)", lambda link: link[0].lower(), source[0])
 
 
 def _listing(file: str) -> str:

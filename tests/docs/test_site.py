@@ -21,7 +21,10 @@ def build_site(root, *arguments):
 
 
 def write_lesson(folder, output):
-    cells = [new_markdown_cell("# 00. Tiny"), new_code_cell("go()", execution_count=1, outputs=[output])]
+    cells = [
+        new_markdown_cell("# 00. Tiny\n[down](#The-plan)\n## The plan"),
+        new_code_cell("go()", execution_count=1, outputs=[output]),
+    ]
     folder.mkdir(exist_ok=True)
     about = {"language_info": {"name": "python"}}
     nbformat.write(new_notebook(cells=cells, metadata=about), folder / "00_tiny.ipynb")
