@@ -187,7 +187,6 @@ class R2D2Learner(TorchLearner):
     """One gradient step on a batch of windows, after which the target network follows a little."""
 
     def configure_optimizers_for_module(self, module_id: str, config: AlgorithmConfig) -> None:
-        # RLlib's default takes the frozen target too, and `apply_gradients` fails on a gradient of None.
         params = list(self.module[module_id].online.parameters())
         optimizer = torch.optim.Adam(params, lr=config.lr, fused=True)
         self.register_optimizer(module_id=module_id, optimizer=optimizer, params=params)
@@ -244,12 +243,15 @@ def policy_of(agent: Any, episode: Any = None, **kwargs: Any) -> str:
 
 
 def make_config(env_class: type[MultiAgentEnv], seed: int) -> AlgorithmConfig:
+    agents = env_class().possible_agents
     return (
         R2D2Config(algo_class=R2D2)
         .environment(env_class, disable_env_checking=True)  # RLlib's check plays at random, past the mask.
-        .multi_agent(policies=set(map(policy_of, env_class().possible_agents)), policy_mapping_fn=policy_of)
+        .multi_agent(policies=set(map(policy_of, agents)), policy_mapping_fn=policy_of)
         # Not "complete_episodes": with a seed, that mode starts every sample from the same states.
         .env_runners(num_envs_per_env_runner=16, rollout_fragment_length=3 * WINDOW)
+        # With the default of 1, an agent that is waiting for its turn at a cut loses its last state.
+        .env_runners(episode_lookback_horizon=2 * len(agents))
         .learners(learner_class=R2D2Learner)
         .training(gamma=GAMMA, lr=3e-3)
         .reporting(min_sample_timesteps_per_iteration=3000)

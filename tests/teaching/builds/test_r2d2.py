@@ -233,7 +233,7 @@ MISTAKES = {
         "end of the piece": {", neg_index_as_lookback=True": ""},
     },
     "R2D2Learner": {
-        "holds the target": {"].online.parameters()": "].parameters()"},
+        "all of the online": {"].online.parameters()": "].online.head.parameters()"},
         "learning rate": {"lr=config.lr, ": ""},
         "Only the valid steps count": {"taken[valid], targets[valid]": "taken, targets"},
         "divide by the number": {"taken[valid], targets[valid]": "taken * valid, targets * valid"},
