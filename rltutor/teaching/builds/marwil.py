@@ -324,7 +324,7 @@ def _test_states(rebuild_states: Any) -> None:
 def _test_learner(learner_class: Any) -> None:
     config = build.example.OfflineConfig().rl_module(rl_module_spec=RLModuleSpec(_Adder))
     config.beta, config.max_weight = 1.5, 4.0
-    spaces = {DEFAULT_MODULE_ID: (gym.spaces.Box(-9, 9, (2,)), gym.spaces.Discrete(2))}
+    spaces: dict[str, Any] = {DEFAULT_MODULE_ID: (gym.spaces.Box(-9, 9, (2,)), gym.spaces.Discrete(2))}
     learner = config.learners(learner_class=learner_class).build_learner(spaces=spaces)
 
     def loss_of(batch: Table) -> tuple[Tensor, Tensor, Tensor]:
