@@ -9,9 +9,10 @@ import re
 from typing import BinaryIO
 
 KEY = "rltutor.seal"
-BLANK = f"bytes={0:016} sha256={0:064}"
+# JSON holds no raw tab, so nothing in a provenance can be taken for a seal.
+BLANK = f"bytes={0:016}\tsha256={0:064}"
 
-_SEAL = re.compile(rb"bytes=(\d{16}) sha256=[0-9a-f]{64}")
+_SEAL = re.compile(rb"bytes=(\d{16})\tsha256=[0-9a-f]{64}")
 
 
 def find(metadata: bytes) -> tuple[int, int] | None:
@@ -42,4 +43,4 @@ def _seal_for(file: BinaryIO, place: int, after: bytes) -> bytes:
         digest.update(file.read(min(2**20, place - start)))
     file.seek(len(BLANK), io.SEEK_CUR)
     digest.update(BLANK.encode() + file.read())
-    return f"bytes={file.tell():016} sha256={digest.hexdigest()}".encode()
+    return f"bytes={file.tell():016}\tsha256={digest.hexdigest()}".encode()

@@ -12,7 +12,7 @@ from ray.data.extensions import ArrowTensorArray
 
 from rltutor import InputError
 from rltutor.cli import main
-from rltutor.datasets.formats import native
+from rltutor.datasets.formats import native, seals
 
 PICKLED = {"ARROW:extension:name": "ray.data.arrow_pickled_object", "ARROW:extension:metadata": ""}
 
@@ -82,6 +82,8 @@ def test_tensor_columns_keep_their_shape(tmp_path, load, wrap):
 
 
 def test_a_provenance_may_speak_of_arrows_keys_and_of_seals(data, tmp_path, load):
-    data.provenance["note"] = f"ARROW:schema ARROW:extension:name {native.seals.KEY} {native.seals.BLANK}"
+    seal = seals.BLANK.replace("0", "1")
+    data.provenance["note"] = f"ARROW:schema ARROW:extension:name {seals.KEY} {seal}"
     data.save(tmp_path / "a")
-    assert load(tmp_path / "a")[0].provenance == data.provenance
+    pq.write_table(pq.read_table(tmp_path / "a"), tmp_path / "copy")
+    assert load(tmp_path / "a")[0].provenance == load(tmp_path / "copy")[0].provenance == data.provenance

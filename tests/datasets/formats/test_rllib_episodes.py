@@ -15,7 +15,7 @@ from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from rltutor import Dataset, Episode, InputError
 
 # Written by the OfflineSingleAgentEnvRunner of Ray 2.61, in two calls of `sample`. Its files for each
-# call are joined into one.
+# call are joined into one. The JSON log is one batch of PPO on the old API stack, with `output` set.
 RECORDED = Path(__file__).parents[2] / "fixtures" / "rllib_recordings"
 
 
@@ -47,6 +47,18 @@ def test_rescaled_actions_are_the_ones_the_env_was_given(load):
     ):
         env.state = np.array([np.arctan2(sin, cos), speed])
         assert env.step(action)[1] == pytest.approx(reward, abs=1e-5)
+
+
+def test_a_json_log_of_unclipped_actions_replays_in_the_env(load):
+    """Pendulum's actions were rescaled to -10 to 10, so that every logged number lies within the bounds."""
+    (episode, *_), warning = load(RECORDED / "pendulum_wide.json", action_space=gym.spaces.Box(-10, 10))
+    assert np.abs(episode.actions).max() > 10 and "env was given the bound" in warning
+    env = gym.make("Pendulum-v1").unwrapped
+    for t, (cos, sin, speed) in enumerate(episode.observations[:-1]):
+        env.state = np.array([np.arctan2(sin, cos), speed])
+        np.testing.assert_allclose(
+            env.step(episode.actions[t] / 5)[0], episode.observations[t + 1], atol=1e-5
+        )
 
 
 def test_chunks_with_a_lookback_are_joined(tmp_path, load):
