@@ -4,7 +4,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from rltutor import Choice, load_dataset, record
+from rltutor import Agent, Choice, load_dataset, record
+from rltutor.modules.streak import streak_module
 
 
 def short_cart_pole():
@@ -46,6 +47,51 @@ def test_an_interrupt_or_a_crash_keeps_the_finished_episodes(tmp_path):
     with pytest.raises(ZeroDivisionError):
         record(biased_coin(stop, ZeroDivisionError), short_cart_pole, path=tmp_path / "a.parquet")
     assert load_dataset(tmp_path / "a.parquet").returns.tolist() == whole.returns[:2].tolist()
+
+
+class Uneven(gym.Wrapper):
+    """Episodes 0 to 3 last 9, 2, 8 and 1 steps, and pay their number. Step 5 calls `look`."""
+
+    def __init__(self, look):
+        super().__init__(gym.make("rltutor/Maintenance-v0"))
+        self.look = look
+
+    def reset(self, *, seed=None, options=None):
+        self.number, self.steps = seed, 0
+        return self.env.reset(seed=seed)
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps == 5:
+            self.look()
+        return self.env.step(action)[0], self.number, self.steps == [9, 2, 8, 1][self.number], False, {}
+
+
+def numbers(data):
+    return [episode.rewards[0] for episode in data]
+
+
+def test_an_agents_episodes_are_journalled_as_they_end_and_saved_in_order(tmp_path):
+    agent, journalled = Agent.from_module(streak_module([0.5] * 3)), []
+
+    def look():
+        journalled.append(numbers(load_dataset(tmp_path / "a.unfinished")))
+
+    data = record(agent, lambda: Uneven(look), episodes=4, path=tmp_path / "a")
+    assert journalled == [[3, 1], [3, 1]]
+    assert numbers(data) == numbers(load_dataset(tmp_path / "a")) == [0, 1, 2, 3]
+
+
+def test_an_interrupted_agent_keeps_what_had_ended_and_spares_an_older_log(tmp_path):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    agent = Agent.from_module(streak_module([0.5] * 3))
+    record(agent, "rltutor/Maintenance-v0", episodes=7, path=tmp_path / "a")
+    with pytest.warns(UserWarning, match="keeping 2 of 4.*longer ones"), pytest.warns(match="a.kept-1"):
+        data = record(agent, lambda: Uneven(interrupt), episodes=4, path=tmp_path / "a")
+    assert numbers(data) == numbers(load_dataset(tmp_path / "a.kept-1")) == [1, 3]
+    assert len(load_dataset(tmp_path / "a")) == 7
 
 
 def test_tuple_observations_are_stored_flat_and_unknown_probabilities_stay_unknown():
