@@ -243,7 +243,7 @@ class SACLearner(TorchLearner):
     """Takes one gradient step on a batch of windows, and moves the target critic."""
 
     def configure_optimizers_for_module(self, module_id: str, config: Settings) -> None:
-        # RLlib's default takes the target's weights too, and `apply_gradients` fails on their missing grads.
+        # One Adam serves actor, critic and temperature, since it scales each weight's step separately.
         params = [p for p in self.module[module_id].parameters() if p.requires_grad]
         adam = torch.optim.Adam(params, lr=config.lr, fused=True)
         self.register_optimizer(module_id=module_id, optimizer=adam, params=params)

@@ -447,7 +447,6 @@ def _test_learner(answer: Any) -> None:
     optimizers = [optimizer for _, optimizer in learner.get_optimizers_for_module(DEFAULT_MODULE_ID)]
     trained = [weight for one in optimizers for group in one.param_groups for weight in group["params"]]
     _require(trained, "No optimizer is registered. Call `self.register_optimizer`.")
-    _require(all(w.requires_grad for w in trained), "Leave the target's frozen weights out of the optimizer.")
     before = copy.deepcopy(module.state_dict())
     results = learner.update(batch=MultiAgentBatch({DEFAULT_MODULE_ID: SampleBatch(_windows())}, 12))
     after = module.state_dict()
@@ -483,7 +482,7 @@ def _test_algorithm(answer: Any) -> None:
     algo = config.reporting(min_sample_timesteps_per_iteration=0).debugging(seed=1).build_algo()
     try:
         _require(hasattr(algo, "replay"), "`setup` should make `self.replay`.")
-        _require(hasattr(algo, "learner_group") and algo.learner_group, "Call `super().setup(config)`.")
+        _require(getattr(algo, "learner_group", None) is not None, "Call `super().setup(config)`.")
         result = algo.train()
         _require(
             algo.replay.steps == 20, "Sample once in a training step, and add every piece to the replay."

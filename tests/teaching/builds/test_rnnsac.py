@@ -114,7 +114,7 @@ MISTAKES = [
     ("sac_losses", '"prev_actions"][:, 1:]', '"prev_actions"][:, :-1]', "Step `t` goes with"),
     ("sac_losses", "- alpha * entropy", "+ alpha * entropy", "bonus has the wrong sign"),
     ("sac_losses", "-actions.shape[-1]", "-1", "above -2"),
-    ("SACLearner", " if p.requires_grad", "", "frozen weights"),
+    ("SACLearner", "if p.requires_grad", "if p.requires_grad and p.ndim", "`log_alpha` did not move"),
     ("SACLearner", "lr=config.lr, ", "", "config.lr"),
     ("SACLearner", "slow.lerp_(fast, self.config.tau)", "pass", "did not move after"),
     ("SACLearner", "self.config.tau", "1 - self.config.tau", "critic's share"),
