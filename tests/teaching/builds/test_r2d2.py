@@ -348,6 +348,23 @@ def test_orders_are_drawn_evenly_and_apart_from_the_start():
     assert len(counts) == 20 and all(sum(order) == 3 and 150 < n < 250 for order, n in counts.items())
 
 
+def test_one_controller_that_knows_both_orders_earns_about_33():
+    """By dynamic programming over the drones' two sites."""
+    env, best = example.Patrol(), []
+    a, b = np.indices((env.SITES, env.SITES))
+    for seed in range(500):
+        env.reset(seed=seed)
+        pay, value, options = np.where(env.orders, 1.0, -1.0), np.zeros(a.shape), []
+        for move_a, move_b in itertools.product((-1, 0, 1), repeat=2):
+            to_a, to_b = (a + move_a) % env.SITES, (b + move_b) % env.SITES
+            paid = abs(move_a) * pay[0, to_a] + abs(move_b) * pay[1, to_b]
+            options.append((np.where((to_a != b) & (to_b != a) & (to_a != to_b), paid, -1e9), to_a, to_b))
+        for _ in range(env.STEPS - 1):
+            value = np.max([paid + value[to_a, to_b] for paid, to_a, to_b in options], 0)
+        best.append(value[tuple(env.positions)])
+    assert np.mean(best) == pytest.approx(33, abs=0.5)
+
+
 def test_an_illegal_action_raises():
     env, rng = example.Patrol(), np.random.default_rng(0)
     obs, _ = env.reset(seed=0)
@@ -357,6 +374,36 @@ def test_an_illegal_action_raises():
                 with pytest.raises(ValueError, match="illegal action"):
                     deepcopy(env).step({agent: action, 1 - agent: env.SITES})
         obs, *_ = env.step(legal_at_random(obs, rng))
+
+
+def test_agents_that_take_turns_keep_their_states_across_cuts(build):
+    class Turns(example.Patrol):
+        def reset(self, **kwargs):
+            return {0: super().reset(**kwargs)[0][0]}, {}
+
+        def step(self, actions):
+            obs, rewards, terminated, truncated, infos = super().step(
+                {0: self.SITES, 1: self.SITES} | actions
+            )
+            return (
+                obs if truncated["__all__"] else {self.t % 2: obs[self.t % 2]},
+                rewards,
+                terminated,
+                truncated,
+                infos,
+            )
+
+    algo = build(
+        example.make_config(Turns, 0).env_runners(num_envs_per_env_runner=1, rollout_fragment_length=7)
+    )
+    initial, last, carried = algo.get_module("team").get_initial_state(), {}, 0
+    for _ in range(3):
+        for agent, piece in algo.env_runner.sample()[0].agent_episodes.items():
+            (window,) = example.cut_windows(piece, initial, 8, 0)
+            np.testing.assert_equal(window["state_in"]["h"], np.asarray(last.get(agent, initial)["h"]))
+            carried += agent in last
+            last[agent] = piece.get_extra_model_outputs("state_out", -1)
+    assert carried == 4
 
 
 def test_the_rollout_plays_a_stock_checkpoint_as_rllibs_own_runner_does(build, tmp_path):
