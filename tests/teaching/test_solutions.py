@@ -53,7 +53,13 @@ def assert_fits(solution, stub):
     methods = {node.name: node for node in solution.body if isinstance(node, ast.FunctionDef)}
     for method in stub.body:
         if isinstance(method, ast.FunctionDef):
-            assert_fits(methods[method.name], method)
+            # A solution's method may add options of its own, which nothing else passes.
+            own = methods[method.name].args
+            options = {
+                option.arg for option in [*own.args[len(own.args) - len(own.defaults) :], *own.kwonlyargs]
+            }
+            wanted = arguments(method)
+            assert [a for a in arguments(methods[method.name]) if a in wanted or a not in options] == wanted
 
 
 @pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)
