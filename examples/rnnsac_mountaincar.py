@@ -7,7 +7,8 @@ takes no LSTM, so the module, the replay, the learner and the training step are 
 
 For your own env, replace `Task`, `MARK`, `STOP_AT` and `MAX_STEPS`. It needs flat Boxes, observations of
 about unit size, bounded actions and episodes that end. In `Settings`, choose a `reward_scale` that brings
-values to about 10, and a `window` as long as what must be remembered. For your own network, change `Memory`.
+values to about 10 and a `window` as long as what must be remembered. With dense rewards, lower `n_step` and
+`warm_up`. For your own network, change `Memory`.
 """
 
 import argparse
@@ -151,7 +152,7 @@ class SACModule(TorchRLModule):
     def _forward_inference(self, batch: dict, explore: bool = False, **kwargs: Any) -> dict:
         state = batch[Columns.STATE_IN]
         mean, log_std, memory = self.policy(batch[Columns.OBS], state["action"][:, None], state)
-        noise, bands = pink_noise(state["bands"]) if explore else (None, state["bands"])
+        noise, bands = pink_noise(state["bands"]) if explore else (0 * state["action"], state["bands"])
         actions = squash(mean, log_std, noise[:, None])[0] if explore else mean.tanh()
         state = memory | {"action": actions[:, 0], "bands": bands}
         return {Columns.ACTIONS: actions, Columns.STATE_OUT: state}
@@ -185,9 +186,9 @@ class Replay:
         self.episodes: dict[str, dict[str, np.ndarray]] = {}  # By id, the longest untouched first.
 
     def add(self, piece: SingleAgentEpisode) -> None:
-        obs, actions = np.float32(piece.get_observations()), np.float32(piece.get_actions())
+        columns = piece.get_observations(), piece.get_actions(), piece.get_rewards()
+        obs, actions, rewards = (np.array(column, np.float32) for column in columns)
         ends = (np.arange(len(piece)) == len(piece) - 1) & piece.is_terminated
-        rewards = np.float32(piece.get_rewards())
         new = {"obs": obs[1:], "prev_actions": actions, "rewards": rewards, "terminated": ends}
         empty = {name: column[:0] for name, column in new.items()}
         old = self.episodes.pop(piece.id_, empty | {"obs": obs[:1], "prev_actions": 0 * actions[:1]})
@@ -251,7 +252,7 @@ class SACLearner(TorchLearner):
     def compute_loss_for_module(self, module_id: str, config: Settings, batch: dict, fwd_out: dict) -> Tensor:
         losses = sac_losses(self.module[module_id], batch, fwd_out, config)
         self.metrics.log_dict({name: loss.item() for name, loss in losses.items()}, key=module_id, window=1)
-        return sum(losses.values())
+        return losses["critic"] + losses["actor"] + losses["alpha"]
 
     @torch.no_grad()
     def after_gradient_based_update(self, *, timesteps: dict) -> None:

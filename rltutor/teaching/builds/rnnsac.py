@@ -62,7 +62,7 @@ def _gradient(loss: Tensor, weights: Any) -> Tensor:
 def _stir(network: nn.Module, by: float = 0.1) -> None:
     """Stands in for some training."""
     for weight in network.parameters():
-        weight += by * torch.randn_like(weight)
+        weight.add_(by * torch.randn_like(weight))
 
 
 def _test_squash(answer: Any) -> None:
@@ -415,7 +415,7 @@ def _test_losses(answer: Any) -> None:
     case = "Step `t` goes with `prev_actions[:, t + 1]` and the value at `t + 1`. For the critic loss"
     expect(losses["critic"].sum(), right("critic"), mistakes=mistakes, case=case)
     _require(
-        _close(*(_gradient(loss, weights["critic"]) for loss in (losses["critic"], right("critic")))),
+        _close(_gradient(losses["critic"], weights["critic"]), _gradient(right("critic"), weights["critic"])),
         "The critic loss has the wrong gradient. It should train the critic's memory as well as its heads.",
     )
     mistakes = {
@@ -426,7 +426,7 @@ def _test_losses(answer: Any) -> None:
     }
     expect(losses["actor"].sum(), right("actor"), mistakes=mistakes, case="For the actor loss")
     _require(
-        _close(*(_gradient(loss, weights["actor"]) for loss in (losses["actor"], right("actor")))),
+        _close(_gradient(losses["actor"], weights["actor"]), _gradient(right("actor"), weights["actor"])),
         "The actor loss has the wrong gradient. It must flow through the critic into the actions, and "
         "through `log_prob`. Freeze the critic's weights, and leave its output attached.",
     )
