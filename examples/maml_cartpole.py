@@ -7,7 +7,7 @@ A cart of unknown mass has three strengths of push, and no one strength suits ev
 outer objectives are those of ProMP (Rothfuss et al., 2018), less its KL penalty.
 
 For your own problem:
-- Env: put yours in `make_config`, as a class or function that takes RLlib's `env_config`. It is an ordinary
+- Env: put yours in `make_config`, as a class (not an id) that takes RLlib's `env_config`. It is an ordinary
   Gymnasium env, wrapped or not, with `sample_tasks(n)`, which draws from `self.np_random`, and
   `set_task(task)`. It needs Discrete actions, flat observations of about unit size, and a time limit.
 - Network: change `Policy`. `logits` must use only the weights that it is given. `torch.func.functional_call`

@@ -303,15 +303,15 @@ def test_masses_cover_the_range_and_follow_the_seed():
 
 
 def test_a_feedback_rule_reaches_the_mark_only_if_its_gear_suits_the_mass():
-    def episode(mass, gear):
+    def episode(mass, gear, seed):
         cart, over = example.GearedCart(), False
         cart.set_task(mass)
-        obs, _ = cart.reset(seed=0)
+        obs, _ = cart.reset(seed=seed)
         while not over:
             obs, _, *flags, _ = cart.step(3 + gear if obs @ [0.1, 0.3, 0.6, 0.5] > 0 else 2 - gear)
             over = any(flags)
         return cart.time
 
     masses = np.exp(np.linspace(math.log(0.03), math.log(30), 25))
-    returns = np.array([[episode(mass, gear) for mass in masses] for gear in range(3)])
-    assert returns.mean(axis=1).max() < 110 and returns.max(axis=0).mean() > example.STOP_MARK
+    returns = np.mean([[[episode(m, g, seed) for m in masses] for g in range(3)] for seed in range(5)], 0)
+    assert returns.mean(axis=1).max() < example.PASS_MARK and returns.max(axis=0).mean() > example.STOP_MARK
