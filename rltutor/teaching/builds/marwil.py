@@ -34,11 +34,11 @@ def _close(a: Any, b: Any) -> bool:
 
 
 def _log(*lengths: int) -> Table:
-    """A log like `read_log`'s, of terminated episodes with these lengths."""
+    """Part of a log like `read_log`'s: terminated episodes with these lengths, numbered 3, 7 and so on."""
     t = torch.cat([torch.arange(length) for length in lengths])
     rows, action = len(t), torch.randint(2, t.shape)
     return {
-        "episode": (t == 0).cumsum(0) - 1,
+        "episode": 4 * (t == 0).cumsum(0) - 1,
         "t": t,
         "obs": torch.randn(rows, 2),
         "next_obs": torch.randn(rows, 2),
@@ -189,6 +189,10 @@ def _test_policy(policy_class: Any) -> None:
     logits, state = forward(obs, prev)
     _require(logits.shape == (5, 6, 4), f"The logits should be [B, T, actions], not {list(logits.shape)}.")
     _require(
+        not _close(logits.sum(2), torch.ones(5, 6)),
+        "Those are probabilities. Logits come before the softmax.",
+    )
+    _require(
         {name: x.shape for name, x in state.items()} == {name: x.shape for name, x in start.items()},
         "The state that comes out should have the keys and shapes of the one that went in, with B first.",
     )
@@ -216,14 +220,22 @@ def _test_policy(policy_class: Any) -> None:
         values.shape == (5, 6) and flat.shape == (6,),
         "`compute_values` should give one number for each observation: [B, T] or [N], with no last axis.",
     )
-    weights = list(module.parameters())
+    single, end = forward(obs[:1, :1], prev[:1, :1], {name: x[:1] for name, x in start.items()})
+    _require(
+        single.shape == (1, 1, 4)
+        and all(x.shape == start[name][:1].shape for name, x in end.items())
+        and module.compute_values({"obs": obs[:1, :1]}).shape == (1, 1),
+        "When B or T is 1, that axis is lost. If you use `squeeze`, tell it which axis to drop.",
+    )
+    trained = {name: x for name, x in module.named_parameters() if x.requires_grad}
+    weights = list(trained.values())
     policy, critic = (torch.autograd.grad(x.sum(), weights, allow_unused=True) for x in (logits, values))
     _require(
         not any(p is not None and c is not None for p, c in zip(policy, critic, strict=True)),
         "The critic shares weights with the policy. Its loss is far larger, and would take them over.",
     )
     scaled = make([1.0, 2.0, 3.0], [2.0, 4.0, 0.5], 7.0)
-    scaled.load_state_dict(dict(module.named_parameters()), strict=False)
+    scaled.load_state_dict(trained, strict=False)
     raw = obs * torch.tensor([2.0, 4.0, 0.5]) + torch.tensor([1.0, 2.0, 3.0])
     _require(
         _close(forward(raw, prev, module=scaled)[0], logits),
@@ -425,21 +437,45 @@ def _test_algorithm(algorithm_class: Any) -> None:
         log, config = example.read_log(path), example.OfflineConfig()
         config.log_path, config.seed, config.gamma, config.window_length = str(path), 0, 0.5, 2
         config.episodes_per_iteration, config.updates_per_iteration, config.windows_per_update = 8, 5, 12
-        algo = type(algorithm_class.__name__, (algorithm_class, _Bench), {})(config)
+        benched = type(algorithm_class.__name__, (algorithm_class, _Bench), {})
+        algo = benched(config)
         _require(algo.learner_group is not None, "`setup` should begin with `super().setup(config)`.")
+        for name in vars(algo).keys() - vars(_Bench(config)).keys():
+            _require(not hasattr(Algorithm, name), f"`Algorithm` has a `{name}` of its own. Rename yours.")
         module, drawn = algo.learner_group._learner.module[DEFAULT_MODULE_ID], []
         for iteration in range(2):
             algo._iteration, algo.sent = iteration, []
             module.gain.data.fill_(1 + iteration)  # As if it had learned.
             _require(algo.training_step() is None, "`training_step` should return nothing.")
             drawn.append(_check_batches(algo.sent, log, module, iteration))
+        _check_draws(benched, config, log)
     _require(drawn[0] != drawn[1], "Every iteration draws the same episodes.")
     _require(
         algo.metrics.peek(("learners", "updates"), default=0) == 10,
         'Pass the results of every update to `self.metrics.aggregate(results, key="learners")`.',
     )
-    config.episodes_per_iteration = 100  # More than the log holds.
-    algo.training_step()
+
+
+def _check_draws(benched: type, config: Any, log: Table) -> None:
+    """Start afresh at a later iteration, as after a restore, with batches so large that they miss nothing."""
+    config.windows_per_update, usable = 200, len(log["episode"][~log["held_out"]].unique())
+    for wanted in (usable - 2, 100):
+        config.episodes_per_iteration = wanted
+        algo = benched(config)
+        algo._iteration = 3
+        algo.training_step()
+        _require(
+            algo.sent[0][1] == {"num_env_steps_sampled_lifetime": 3 * config.updates_per_iteration},
+            "After a checkpoint is restored your count of updates starts again, and the learning rate with "
+            "it. Work the count out from `self.iteration`.",
+        )
+        obs = torch.cat([batch[DEFAULT_MODULE_ID]["obs"][:, 0] for batch, _ in algo.sent])
+        used = len(log["episode"][(obs[:, None] - log["obs"]).abs().sum(2).argmin(1)].unique())
+        _require(
+            used == min(wanted, usable),
+            f"With {usable} episodes to train on and an `episodes_per_iteration` of {wanted}, you used "
+            f"{used}. Draw without replacement from the episode numbers that are left, which have gaps.",
+        )
 
 
 def _check_batches(sent: list[tuple[Any, Any]], log: Table, module: _Adder, iteration: int) -> set[int]:
@@ -508,7 +544,7 @@ def _test_estimate(estimate_value: Any) -> None:
     def value(weights: Tensor, gamma: float = 0.97) -> Tensor:
         return (gamma ** torch.arange(45) * (weights * rewards).sum(0) / weights.sum(0)).sum()
 
-    got = estimate_value(_Adder(), dict(log), 0.97)
+    got = estimate_value(_Adder(), log | {"episode": log["episode"] // 4}, 0.97)
     _require(isinstance(got, tuple) and len(got) == 2, "Return two things: the value and the sample sizes.")
     earlier = weights / ratios
     wrong = {
@@ -530,6 +566,12 @@ def _test_estimate(estimate_value: Any) -> None:
     expect(got[0], value(weights), mistakes=wrong, case=case)
     _require(isinstance(got[1], Tensor), "The sample sizes should be a tensor, with an entry for each step.")
     expect(got[1], weights.sum(0) ** 2 / weights.square().sum(0), case="For the sample sizes")
+    _require(not got[1].requires_grad, "The sample sizes carry a gradient. Use `forward_inference`.")
+    _require(
+        _close(estimate_value(module, dict(log), 0.97)[0], got[0]),
+        "Your value changes when the episodes are numbered 3, 7, 11 and 15, as held-out ones are. Do not "
+        "use an episode's number as its row.",
+    )
     long = _log(400, 400) | {"action_prob": torch.full((800,), 0.01)}
     _require(
         np.isfinite(float(estimate_value(module, long, 0.97)[0])),

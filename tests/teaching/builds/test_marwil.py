@@ -157,6 +157,9 @@ MISTAKES = {
         ("depend on `prev_action`", "[obs, prev_action]", "[obs, 0 * prev_action]"),
         ("a real action", '"prev_action"] + 1', '"prev_action"].clamp(min=0)'),
         ("no last axis", "[..., 0]", ""),
+        ("which axis", "[..., 0]", ".squeeze()"),
+        ("which axis", "h[0]", "h.squeeze()"),
+        ("probabilities", ": logits,", ": logits.softmax(-1),"),
         ("shares weights", "self.critic(obs)", "self.head(torch.cat([self.critic[0](obs), obs], -1))"),
         ("The policy should see", "/ self.obs_std, batch", ", batch"),
         ("`value_scale`", 'self.model_config["value_scale"] * ', ""),
@@ -237,6 +240,21 @@ MISTAKES = {
         ("same batch", "rng.integers", "np.random.default_rng(0).integers"),
         ("same episodes", "[config.seed, self.iteration]", "config.seed"),
         ("only `episodes_per_iteration`", "[: config.episodes_per_iteration]", ""),
+        ("have gaps", '["episode"].unique().numpy()', '["episode"].unique().numel()'),
+        (
+            "without replacement",
+            'permutation(self.log["episode"].unique().numpy())',
+            'choice(self.log["episode"].unique().numpy(), 100)',
+        ),
+        (
+            "starts again",
+            "super().setup(config)",
+            "super().setup(config)\n        self.clock = iter(range(100))",
+            "self.iteration * config.updates_per_iteration + update",
+            "next(self.clock)",
+        ),
+        ("a `train` of its own", "self.log", "self.train"),
+        ("`offline_data` of its own", "self.log", "self.offline_data"),
         ("aggregate", 'self.metrics.aggregate(results, key="learners")', "pass"),
     ],
     "estimate_value": [
@@ -249,6 +267,21 @@ MISTAKES = {
         ("not discounted", "gamma **", "1 **"),
         ("by their sum", ".softmax(dim=0)", ".exp() / 4"),
         ("remembers", "(module, windows)", '(module, windows | {"t": 0 * windows["t"]})'),
+        (
+            "carry a gradient",
+            "@torch.no_grad()\n",
+            "",
+            "forward_inference",
+            "forward_train",
+            "* rewards)",
+            "* rewards.detach())",
+        ),
+        (
+            "number as its row",
+            'cut_windows(steps, int(log["t"].max()) + 1)',
+            '{k: torch.sparse_coo_tensor(torch.stack([log["episode"], log["t"]]), x, check_invariants=True)'
+            ".to_dense() for k, x in steps.items()}",
+        ),
         ("overflow", ".softmax(dim=0)", ".exp()\n    shares = shares / shares.sum(dim=0)"),
     ],
 }
@@ -281,6 +314,14 @@ def test_right_answers_pass_and_the_stub_does_not(step):
     assert kit.verdict(step, getattr(example, step)) is None
     assert kit.verdict(step, OTHERS[step]) is None
     assert kit.verdict(step, STUBS.get(step, unwritten)) == NOT_STARTED
+
+
+def test_a_policy_may_keep_its_scales_as_frozen_parameters():
+    frozen = {
+        'register_buffer("obs_std", ': 'register_parameter("obs_std", nn.Parameter(',
+        '["obs_std"]))': '["obs_std"]), requires_grad=False))',
+    }
+    assert kit.verdict("LSTMPolicy", kit.altered("LSTMPolicy", frozen)) is None
 
 
 @pytest.mark.parametrize(("step", "mistake"), [(step, one) for step in STEPS for one in MISTAKES[step]])
