@@ -235,7 +235,7 @@ MISTAKES = [
     ("MAML", "(False, before), (True, after)", "(True, before), (False, after)", "each real step once"),
     ("MAML", "self.env_runner_group.sync_weights", "dict", "old weights"),
     ("MAML", "mean_return(after)", "mean_return(before)", "second round's mean"),
-    ("MAML", '"lifetime_sum"', '"sum"', "all iterations"),
+    ("MAML", "len(batch)", "len(parts)", "real steps of both rounds"),
 ]
 
 
