@@ -19,7 +19,7 @@ from rltutor.algorithms.env_fit import check_fit
 from rltutor.algorithms.resuming import check_devices, check_fits, check_part, check_resumable
 from rltutor.errors import EndlessEpisode, InputError
 from rltutor.files import absolute
-from rltutor.inference.loading import acting_settings, load_agent
+from rltutor.inference.loading import acting_settings, load_agent, observing_pipeline
 from rltutor.inference.locating import locate
 from rltutor.runtime.checkpoint_files import adopt, replace_checkpoint
 from rltutor.runtime.session import start
@@ -99,7 +99,7 @@ class CourseAlgorithm(Algorithm):
         # Skip Algorithm's version: it needs runners, and its weights do not reach the remote ones.
         super(Algorithm, self).restore_from_path(path, *args, **kwargs)
         if filters:  # RLlib misses them if only one of the two algorithms has a runner in the driver.
-            getattr(self.env_runner, "_env_to_module", self.env_to_module_connector).set_state(filters)
+            observing_pipeline(self).set_state(filters)
         self._reapply_config()
         if filters is not None:
             adopt(path, self)

@@ -12,6 +12,7 @@ from ray.tune.result import TRAINING_ITERATION
 from rltutor.algorithms.base import CourseAlgorithm, CourseConfig
 from rltutor.envs.masks import MASK, check_start, has_mask
 from rltutor.errors import InputError
+from rltutor.inference.loading import on_learner
 from rltutor.modules.connectors import refuse_altered_masks
 from rltutor.modules.masked import MaskedPPOModule
 from rltutor.runtime.stepping import lifetime_steps
@@ -79,7 +80,7 @@ class MaskedPPO(CourseAlgorithm, PPO):
     ) -> dict[str, Any]:
         state = super().get_state(components, not_components=not_components, **kwargs)
         if self._check_component(_KL, components, not_components):
-            state[_KL] = next(iter(self.learner_group.foreach_learner(_kl_coeffs))).get()
+            state[_KL] = on_learner(self, _kl_coeffs)
         return state
 
     def set_state(self, state: dict[str, Any]) -> None:
@@ -104,7 +105,7 @@ def _check_starts(algo: MaskedPPO) -> None:
         modules = [module.unwrapped() for module in learner.module.values()]
         return [module.action_space for module in modules if isinstance(module, DefaultPPORLModule)]
 
-    for space in next(iter(algo.learner_group.foreach_learner(action_spaces))).get():
+    for space in on_learner(algo, action_spaces):
         for part in flatten_space(space):
             check_start(part)
 

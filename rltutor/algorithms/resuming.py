@@ -20,6 +20,7 @@ from rltutor.inference.checkpoints import (
     read_component,
     read_state,
 )
+from rltutor.inference.loading import observing_pipeline, on_learner
 from rltutor.runtime.checkpoint_files import CLASS_FILE, METADATA_FILE, finish_save, verify
 
 _OBSERVING = (f"env_runner/{COMPONENT_ENV_TO_MODULE_CONNECTOR}", COMPONENT_ENV_TO_MODULE_CONNECTOR)
@@ -104,8 +105,7 @@ def _modules_of(algo: Any) -> dict[str, tuple[dict[str, Any], Any]]:
         modules = {name: module.unwrapped() for name, module in learner.module.items()}
         return {name: (_shapes(m.get_state()), m.model_config) for name, m in modules.items()}
 
-    group = algo.learner_group
-    return describe(group._learner) if group.is_local else next(iter(group.foreach_learner(describe))).get()
+    return on_learner(algo, describe)
 
 
 def _shapes(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -132,7 +132,7 @@ def _meanings(model_config: Any) -> dict[str, Any]:
 def _check_filters(algo: Any, folder: Path) -> dict[str, Any]:
     parts = [part for name in _OBSERVING for part in (folder / name).glob("*/")]
     saved = {part.name: state for part in parts if (state := read_state(part))}
-    pipeline = getattr(algo.env_runner, "_env_to_module", algo.env_to_module_connector)
+    pipeline = observing_pipeline(algo)
     own = pipeline.get_state() if pipeline is not None and algo.config.is_online else {}
     if saved.keys() != own.keys():
         raise InputError(

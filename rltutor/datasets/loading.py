@@ -9,6 +9,7 @@ from typing import Any
 
 from gymnasium import spaces
 
+from rltutor.datasets.actions import is_bounded_box
 from rltutor.datasets.columns import PROBABILITIES, Columns, check_columns
 from rltutor.datasets.dataset import Dataset
 from rltutor.datasets.episode import Episode
@@ -51,19 +52,32 @@ def load_dataset(
     """
     stated = {"observation_space": observation_space, "action_space": action_space}
     given = {name: space for name, space in stated.items() if space is not None}
+    return _load_and_warn(path, {} if columns is None else columns, given, normalized_actions, None)
+
+
+def load_for_env(path: PathLike, env_actions: spaces.Space | None) -> Dataset:
+    """`load_dataset(path)`, with the env's bounds for a log of RLlib's that stores none."""
+    return _load_and_warn(path, {}, {}, None, env_actions)
+
+
+def _load_and_warn(path: PathLike, *options: Any) -> Dataset:
     try:
-        data, notes = _load(path, {} if columns is None else columns, given, normalized_actions)
+        data, notes = _load(path, *options)
     except InputError as error:
         error.args = (printable(str(error), keep="\n"),)  # It quotes names from other people's files.
         raise
     if notes:
         lines = [f"While loading {Path(path).name}:", *dict.fromkeys(notes)]
-        warnings.warn("\n- ".join(map(printable, lines)), stacklevel=2)
+        warnings.warn("\n- ".join(map(printable, lines)), stacklevel=3)
     return data
 
 
 def _load(
-    path: PathLike, columns: Columns, given: dict[str, spaces.Space], normalized_actions: bool | None
+    path: PathLike,
+    columns: Columns,
+    given: dict[str, spaces.Space],
+    normalized_actions: bool | None,
+    env_actions: spaces.Space | None,
 ) -> tuple[Dataset, list[str]]:
     check_columns(columns)
     for name, space in given.items():
@@ -84,7 +98,9 @@ def _load(
         raise InputError("normalized_actions=True needs the env's bounds. Pass its Box as action_space=.")
     guessed = not any("action_space" in known for known in (given, *(log.spaces for log in logs)))
     from_runner = normalized_actions is None and any(log.from_rllib_runner for log in logs)
-    if guessed and from_runner and isinstance(found["action_space"], spaces.Box):
+    if guessed and from_runner and env_actions is not None and is_bounded_box(env_actions):
+        found["action_space"] = env_actions
+    elif guessed and from_runner and isinstance(found["action_space"], spaces.Box):
         notes.append(
             "RLlib logs Box actions in -1 to 1, so these may not be what the env was given. To rescale them, "
             "pass the env's action_space=."

@@ -1,7 +1,7 @@
 """One call from anything trained to an Agent."""
 
 import pickle
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -85,10 +85,18 @@ def _from_algorithm(algo: Algorithm) -> tuple[dict[str, Policy], Any]:
         modules = {module_id: module.unwrapped() for module_id, module in learner.module.items()}
         return {k: (type(m), m.get_ctor_args_and_kwargs()[1], m.get_state()) for k, m in modules.items()}
 
+    return _assemble(algo.config, on_learner(algo, pack), observing_pipeline(algo))
+
+
+def on_learner(algo: Algorithm, function: Callable[[Any], Any]) -> Any:
+    """What `function` gives for the algorithm's learner, be that in this process or in another."""
     group = algo.learner_group
-    saved = pack(group._learner) if group.is_local else next(iter(group.foreach_learner(pack))).get()
-    pipeline = getattr(algo.env_runner, "_env_to_module", algo.env_to_module_connector)
-    return _assemble(algo.config, saved, pipeline)
+    return function(group._learner) if group.is_local else next(iter(group.foreach_learner(function))).get()
+
+
+def observing_pipeline(algo: Algorithm) -> Any:
+    """The driver's env-to-module connectors, which hold the filters' statistics. None if there are none."""
+    return getattr(algo.env_runner, "_env_to_module", algo.env_to_module_connector)
 
 
 def _from_checkpoint(folder: Path) -> tuple[dict[str, Policy], Any]:

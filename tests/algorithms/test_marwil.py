@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -197,3 +199,11 @@ def test_with_no_env_or_no_data_there_is_nothing_to_judge(build):
         algo.evaluate()
     with pytest.raises(InputError, match="slice"):
         algo.weigh(data[0])
+
+
+def test_a_log_of_rllibs_given_by_path_is_read_in_the_envs_units(build):
+    path = Path(__file__).parent.parent / "fixtures/rllib_recordings/pendulum_columns"
+    with pytest.warns(UserWarning, match="While loading"):
+        logged = rltutor.load_dataset(path, normalized_actions=False)
+        algo = build(RecurrentMARWILConfig().offline_data(input_=path).environment("Pendulum-v1"))
+    assert np.allclose(algo.episodes[0].actions, logged[0].actions, atol=1e-5)  # Both are in -1 to 1.

@@ -190,7 +190,9 @@ def test_policies_must_be_the_same_and_the_config_says_which_are_trained(build, 
     np.testing.assert_equal(other.get_module("b").get_state(), saved.get_module("b").get_state())
 
     (algo := build(team("a", "b", policies_to_train=["b"]))).restore_from_path(folder)
-    assert set(algo.train()["learners"]) == {"b", "__all_modules__"}
+    algo.train()
+    before, after = (one.learner_group.get_weights() for one in (saved, algo))
+    assert [all(map(np.array_equal, before[p].values(), after[p].values())) for p in "ab"] == [True, False]
 
 
 def test_the_new_config_sets_the_replay_and_the_first_learning_rate(build, original, folder):

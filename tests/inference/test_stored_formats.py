@@ -13,7 +13,7 @@ from ray.rllib.algorithms.algorithm import Algorithm
 import rltutor
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
-NAMES = ["maml_v1", "marwil_v1", "masked_ppo_v1", "r2d2_v1", "rnnsac_v1"]
+NAMES = ["maml_v1", "marwil_v1", "masked_ppo_v1", "r2d2_v1", "rnnsac_v1", "r2d2_v2"]
 # Pickles of a team hold their policy_mapping_fn as bytecode, which only the Python that wrote it can run.
 PICKLED = [
     name for name in NAMES if sys.version_info[:2] == (3, 11) or name not in ("masked_ppo_v1", "r2d2_v1")

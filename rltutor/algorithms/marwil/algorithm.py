@@ -1,5 +1,6 @@
 """Recurrent MARWIL as an RLlib Algorithm: draw episodes, weigh their steps, clone."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,13 +16,14 @@ from rltutor.algorithms.learner import learner_batch
 from rltutor.algorithms.marwil.config import RecurrentMARWILConfig
 from rltutor.datasets.dataset import Dataset
 from rltutor.datasets.episode import Episode
-from rltutor.datasets.loading import load_dataset
+from rltutor.datasets.loading import load_for_env
 from rltutor.errors import InputError
 from rltutor.losses.importance import effective_sample_size
 from rltutor.losses.marwil import discounted_returns
 from rltutor.modules.core import INPUTS
 from rltutor.modules.marwil import MARWILModule
 from rltutor.modules.rebuild import cut_windows, in_module_units, rebuild_states, take
+from rltutor.runtime.adapt import env_of
 
 _PROGRESS = "marwil_progress"
 
@@ -34,7 +36,7 @@ class RecurrentMARWIL(CourseAlgorithm):
         return RecurrentMARWILConfig()
 
     def setup(self, config: RecurrentMARWILConfig) -> None:
-        data = config.input_ if isinstance(config.input_, Dataset) else load_dataset(config.input_)
+        data = config.input_ if isinstance(config.input_, Dataset) else _load(config)
         if not data:
             raise InputError("The dataset has no episodes. If you filtered it, keep more.")
         if config.env is None:
@@ -161,3 +163,10 @@ class RecurrentMARWIL(CourseAlgorithm):
         if _PROGRESS in state:
             restore_rng(self.rng, state[_PROGRESS]["rng"])
             self.steps_trained = state[_PROGRESS]["steps_trained"]
+
+
+def _load(config: RecurrentMARWILConfig) -> Dataset:
+    if config.env is None:
+        return load_for_env(config.input_, config.action_space)
+    with contextlib.closing(env_of(config)()) as env:
+        return load_for_env(config.input_, env.action_space)
