@@ -39,9 +39,8 @@ def _require(holds: Any, message: str) -> None:
 
 
 def _close(a: Any, b: Any) -> bool:
-    return np.shape(a) == np.shape(b) and torch.allclose(
-        *(torch.as_tensor(x).float() for x in (a, b)), atol=1e-5
-    )
+    a, b = torch.as_tensor(a).float(), torch.as_tensor(b).float()
+    return a.shape == b.shape and torch.allclose(a, b, atol=1e-5)
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -259,6 +258,13 @@ def _call(method: Callable[..., Any], batch: Batch, **options: Any) -> Any:
     return result
 
 
+def _outputs(module: Any, batch: Batch) -> Batch:
+    """All that RLlib reads from a module: the logits, the values and any new state."""
+    out = module.forward_train(batch)
+    read = {key: out[key] for key in (LOGITS, Columns.STATE_OUT) if key in out}
+    return read | {Columns.VF_PREDS: module.compute_values(batch)}
+
+
 def _check_policy_and_critic(module: Any, batch: Batch) -> None:
     """What PPO needs of a module, with or without a time axis."""
     obs = batch[Columns.OBS]
@@ -285,6 +291,12 @@ def _check_policy_and_critic(module: Any, batch: Batch) -> None:
         )
     logits = outs["train"][LOGITS]
     _require(logits.requires_grad, "The logits have no gradient in training. Do not detach them.")
+    unmasked = batch | {Columns.OBS: obs | {"action_mask": torch.ones_like(obs["action_mask"])}}
+    raw = module.forward_train(unmasked)[LOGITS]
+    _require(
+        (raw < 0).any() or not _close(raw.sum(-1), torch.ones(raw.shape[:-1])),
+        "These are probabilities. Leave the softmax out, since RLlib applies its own to the logits.",
+    )
     values = _call(module.compute_values, batch)
     _require(
         isinstance(values, Tensor) and values.shape == legal.shape[:-1],
@@ -301,11 +313,15 @@ def _check_policy_and_critic(module: Any, batch: Batch) -> None:
 
     other = batch | {Columns.OBS: obs | {"observation": -obs["observation"]}}
     _require(not _close(logits, module.forward_train(other)[LOGITS]), "The policy ignores the observation.")
-    _require(not _close(values, module.compute_values(other)), "The critic ignores the observation.")
-    first = tree.map_structure(lambda x: x[:1], batch)
     _require(
-        _close(logits[:1], module.forward_train(first)[LOGITS])
-        and _close(values[:1], module.compute_values(first)),
+        _close(values, module.compute_values(batch)),
+        "The values depend on the last call of `_forward`. PPO also asks for values without one, "
+        "so compute them from the batch that `compute_values` is given.",
+    )
+    _require(not _close(values, module.compute_values(other)), "The critic ignores the observation.")
+    first, expected = tree.map_structure(lambda x: x[:1], (batch, _outputs(module, batch)))
+    _require(
+        _same(_outputs(module, first), expected),
         "A batch of one row gives another result, or shape, than that row in a larger batch. "
         "Is there a `squeeze()` that names no axis?",
     )
@@ -343,6 +359,18 @@ def _test_lstm_module(answer: Any) -> None:
             "state a first axis of size 1, for the one layer.",
         )
         raise
+    _require(
+        isinstance(whole, dict) and Columns.STATE_OUT in whole,
+        "Return a dict with the logits, and the new state under `Columns.STATE_OUT`.",
+    )
+    _require(
+        isinstance(new := whole[Columns.STATE_OUT], dict)
+        and {name: x.shape for name, x in new.items()} == {name: x.shape for name, x in state.items()},
+        "The state that goes out needs the keys and shapes of the one that came in: `[B, hidden]` each.",
+    )
+    _require(
+        not _same(new, state), "The state that goes out is the one that came in. Return the LSTM's new one."
+    )
     _check_policy_and_critic(module, batch)
 
     logits, values = [], []
@@ -354,17 +382,11 @@ def _test_lstm_module(answer: Any) -> None:
         out = module.forward_exploration(step)
         logits.append(out[LOGITS])
         values.append(module.compute_values(step))
-        _require(Columns.STATE_OUT in out, "Return the new state too, under `Columns.STATE_OUT`.")
         _require(
-            isinstance(new := out[Columns.STATE_OUT], dict)
-            and {name: x.shape for name, x in new.items()} == {name: x.shape for name, x in state.items()},
-            "The state that goes out needs the keys and shapes of the one that came in: `[B, hidden]` each.",
+            out[LOGITS].shape == (rows, 1, ACTIONS) and values[-1].shape == (rows, 1),
+            "Keep the time axis on the logits and the values, even when it has a length of 1.",
         )
-        _require(
-            not _same(new, state),
-            "The state that goes out is the one that came in. Return the LSTM's new one.",
-        )
-        state = new
+        state = out[Columns.STATE_OUT]
     fresh = batch | {Columns.STATE_IN: tree.map_structure(torch.zeros_like, state)}
     _require(
         not _close(whole[LOGITS], module.forward_train(fresh)[LOGITS]),
@@ -402,8 +424,9 @@ class _Turns(MultiAgentEnv):
         super().__init__()
         self.agents = self.possible_agents = ["cat", "ant", "bee"]
         self.observation_spaces = dict.fromkeys(self.agents, VIEW)
-        self.action_spaces = dict.fromkeys(self.agents, spaces.Discrete(ACTIONS))
+        self.action_spaces: dict[str, Any] = dict.fromkeys(self.agents, spaces.Discrete(ACTIONS))
         self.seeds: list[Any] = []
+        self.finished = 0
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[dict, dict]:
         _require(seed is not None, "Pass each episode's seed on, as `env.reset(seed=seed)`.")
@@ -413,7 +436,9 @@ class _Turns(MultiAgentEnv):
 
     def step(self, actions: dict[str, int]) -> tuple[dict, dict, dict, dict, dict]:
         _require(
-            self.turn < len(self.TURNS), 'The episode was over. Stop when either flag has "__all__" true.'
+            self.turn < len(self.TURNS),
+            'The episode was over. Stop when "__all__" is true in terminated or in truncated. '
+            "If you merge the two dicts, one overwrites the other.",
         )
         mover = self.TURNS[self.turn]
         _require(
@@ -425,6 +450,7 @@ class _Turns(MultiAgentEnv):
         )
         self.turn += 1
         over, by_time = self.turn == len(self.TURNS), self.seeds[-1] % 2 == 1
+        self.finished += over
         next_ones = ["ant", "bee"] if over else [self.TURNS[self.turn]] + ["cat"] * (mover == "cat")
         ends = {"__all__": over} | ({"cat": True} if mover == "cat" else {})
         flags = ({"__all__": False}, ends) if by_time else (ends, {"__all__": False})
@@ -491,7 +517,10 @@ def _check_modules(config: Any, agents: list[str], lstm: bool) -> None:
     wanted = "MaskedLSTMModule" if lstm else "MaskedModule"
     for one in spec.rl_module_specs.values():
         _require(one.module_class.__name__ == wanted, f"With `lstm={lstm}`, every policy is a `{wanted}`.")
-        _require("hidden" in one.model_config, "Give each `RLModuleSpec` the `MODEL_CONFIG`.")
+        _require(
+            all(name in one.model_config for name in build.example.MODEL_CONFIG),
+            "Give each `RLModuleSpec` the whole `MODEL_CONFIG`.",
+        )
 
 
 # Playing
@@ -542,7 +571,7 @@ class _Adder(TorchRLModule):
             "The module needs the whole observation under `Columns.OBS`, as a dict of tensors.",
         )
         _require(
-            all(obs[name].shape == (*axes, *VIEW[name].shape) for name in VIEW),
+            all(obs[name].shape == (*axes, *(VIEW[name].shape or ())) for name in VIEW),
             "A module with memory needs a batch axis and a time axis on each part of the observation."
             if self.is_stateful()
             else "A module without memory needs a batch axis on each part of the "
@@ -563,7 +592,7 @@ class _Adder(TorchRLModule):
 
 def _test_player(answer: Any) -> None:
     def moves(player: Any, *numbers: int) -> list[int]:
-        corner = np.float32([[1, 0, 0], [0, 0, 0]])
+        corner = np.array([[1, 0, 0], [0, 0, 0]], np.float32)
         taken = [
             player.act({"observation": n * corner, "action_mask": np.ones(ACTIONS, np.int8)}) for n in numbers
         ]
@@ -621,6 +650,11 @@ def _test_play(answer: Callable[..., Any]) -> None:
         and set(result[0]) == set(players),
         "Return two things: a dict of mean returns by agent, and the count of illegal actions.",
     )
+    _require(
+        env.finished == 3,
+        'An episode was left unfinished. Play on until "__all__" is true, even if an agent has left, '
+        "and start each episode with no agent counted as gone.",
+    )
     for agent, player in players.items():
         _require(
             player.calls.count("reset") >= 3, "Reset every player before every episode, or memories leak."
@@ -634,11 +668,8 @@ def _test_play(answer: Callable[..., Any]) -> None:
         [20, 1, 1],
         mistakes={
             "These are sums over the episodes. Return the means.": [60, 3, 3],
-            "A reward can arrive on another agent's turn. Add up all that are in the rewards dict.": [
-                10,
-                1,
-                1,
-            ],
+            "A reward can arrive on another agent's turn. Add up all of the rewards dict.": [10, 1, 1],
+            "The last step's rewards are missing. Add them before you leave the loop.": [15, 1, 1],
             "Only the last episode is counted. Return the mean over all of them.": [24, 1, 1],
         },
         case="For the three agents' mean returns",
@@ -659,9 +690,8 @@ build = Build(
             hints=[
                 "Three things describe the game: the day, today's fish, and for each ground the days for "
                 "which it stays closed. One helper can shuffle the shoals and make both observations.",
-                "The order in `step`: pay from today's fish and closures, count the "
-                "closures down, close what "
-                "was just fished, and only then start the new day.",
+                "The order in `step`: pay from today's fish and closures, count the closures down, "
+                "close what was just fished, and only then start the new day.",
                 "`self.np_random.permutation(SHOALS)` shuffles. `MultiBinary` holds `np.int8` arrays.",
             ],
         ),

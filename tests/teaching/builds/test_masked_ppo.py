@@ -132,6 +132,12 @@ def play_by_flags(env, players, seeds):
         ("mask_logits", lambda logits, mask: logits - 1e8 * (1 - mask.float())),
         ("mask_logits", lambda logits, mask: logits.where(mask.bool(), torch.finfo(logits.dtype).min)),
         ("MaskedModule", SharedTrunk),
+        (
+            "MaskedModule",
+            build.altered(
+                "MaskedModule", {"actor(features_of(batch))": "actor(features_of(batch)).log_softmax(-1)"}
+            ),
+        ),
         ("MaskedLSTMModule", SharedGRU),
         ("make_config", config_by_assignment),
         ("load_modules", load_one_by_one),
@@ -190,6 +196,7 @@ MISTAKES = {
         (".squeeze(-1)", "", "one number a step"),
         (".squeeze(-1)", ".squeeze()", "names no axis"),
         (".squeeze(-1)", ".squeeze(-1).detach()", "critic cannot learn"),
+        ("self.actor(features_of(batch))", "self.actor(features_of(batch)).softmax(-1)", "probabilities"),
         ("nn.ReLU()", "nn.Dropout()", "different policies"),
         ("self.actor(features_of(batch))", "self.actor(0 * features_of(batch))", "policy ignores"),
     ],
@@ -208,6 +215,13 @@ MISTAKES = {
             "critic ignores `Columns",
         ),
         (", Columns.STATE_OUT: state", "", "STATE_OUT"),
+        ("h[0]", "h.squeeze()", "names no axis"),
+        ("self.actor(seen)", "self.actor(seen).softmax(-1)", "probabilities"),
+        (
+            "STATE_OUT: state}",
+            "STATE_OUT: state, Columns.ACTION_DIST_INPUTS: logits.squeeze(1)}",
+            "time axis",
+        ),
         ("[features, memory]", "[features, memory.detach()]", "back to the first"),
         (f"mask_logits(self.actor(seen), {MASK})", "self.actor(seen)", "illegal action"),
     ],
@@ -219,6 +233,7 @@ MISTAKES = {
         ("**kwargs: agent)", "**kwargs: agents[0])", "policy_mapping_fn"),
         ("MaskedLSTMModule if lstm else ", "", "lstm=True"),
         (", model_config=MODEL_CONFIG", "", "MODEL_CONFIG"),
+        ("=MODEL_CONFIG", '={"hidden": 64}', "whole `MODEL_CONFIG`"),
         ("SortedModules, ", "", "SortedModules"),
         ("num_env_runners=0, ", "", "no remote runners"),
         ("2 * len(agents)", "1", "lookback"),
@@ -250,6 +265,10 @@ MISTAKES = {
         ("player.reset()", "pass", "memories leak"),
         (" if agent not in done}", "}", "own end flag"),
         ("(terminated, truncated)", "(terminated,)", "own end flag"),
+        ('"__all__" not in done', 'not done or not (terminated | truncated)["__all__"]', "overwrites"),
+        ('"__all__" not in done', "not done", "unfinished"),
+        ("done: set[str] = set()", "done = done if seed > seeds[0] else set()", "unfinished"),
+        ("float(reward)", 'reward * (not (terminated["__all__"] or truncated["__all__"]))', "last step's"),
         (" / len(seeds)", "", "sums over"),
         ("+= float(reward)", "+= reward * (agent in actions)", "another agent's turn"),
         ("illegal += sum", "illegal = sum", "3 illegal actions"),
@@ -262,6 +281,19 @@ MISTAKES = {
 )
 def test_a_mistake_is_named(name, old, new, message):
     assert message in (build.verdict(name, build.altered(name, {old: new})) or "")
+
+
+@pytest.mark.parametrize("name", ["MaskedModule", "MaskedLSTMModule"])
+def test_values_kept_from_the_last_forward_pass_are_refused(name):
+    class Keeper(getattr(example, name)):
+        def _forward(self, batch, **kwargs):
+            self.values = super().compute_values(batch)
+            return super()._forward(batch)
+
+        def compute_values(self, batch, embeddings=None):
+            return self.values
+
+    assert "last call of `_forward`" in build.verdict(name, Keeper)
 
 
 class Richest:
