@@ -108,6 +108,14 @@ def _test_memory(answer: Any) -> None:
         all(state[name].ndim == 2 and len(state[name]) == 4 for name in "hc"),
         "`h` and `c` should be `[B, HIDDEN]`. Take off the axis that torch keeps for the layer.",
     )
+    _require(
+        all(memory(obs[:1], actions[:1])[1][name].ndim == 2 for name in "hc"),
+        "With one window, the state loses its batch axis. A bare `squeeze()` drops every axis of length 1.",
+    )
+    try:
+        memory(obs.double(), actions)
+    except (RuntimeError, ValueError) as error:
+        raise Mistake("It fails on `float64` observations, which many envs give. Use `.float()`.") from error
     nudge = (torch.arange(6) == 3).float()[:, None]
     for name, inputs in (("observation", (obs + nudge, actions)), ("action", (obs, actions + nudge))):
         other = memory(*inputs)[0]
@@ -133,7 +141,7 @@ def _test_memory(answer: Any) -> None:
 
 def _roll(module: Any, obs: Tensor, explore: list[bool]) -> Tensor:
     """Plays as a runner does, and returns the actions `[B, T, A]`."""
-    first = {name: torch.as_tensor(value) for name, value in module.get_initial_state().items()}
+    first = module.get_initial_state()
     state, actions = {name: torch.stack([value] * len(obs)) for name, value in first.items()}, []
     for t, exploring in enumerate(explore):
         forward = module.forward_exploration if exploring else module.forward_inference
@@ -143,7 +151,7 @@ def _roll(module: Any, obs: Tensor, explore: list[bool]) -> Tensor:
         state = out[Columns.STATE_OUT]
         _keyed(state, first, f"The state out of `_{forward.__name__}`")
         for name, value in first.items():
-            _shaped(state[name], (len(obs), *value.shape), f"A state has no time axis: `{name}`")
+            _shaped(state[name], (len(obs), *value.shape), f"With a batch axis and no time axis, `{name}`")
         actions.append(out[Columns.ACTIONS].detach().clone())
     return torch.cat(actions, dim=1)
 
@@ -159,11 +167,16 @@ def _test_module(answer: Any) -> None:
     _require(isinstance(module.log_alpha, nn.Parameter), "`log_alpha` is learned: make it an `nn.Parameter`.")
     _require(_close(module.log_alpha.exp().sum(), 0.01), "`log_alpha` should start at the log of 0.01.")
     _require(module.get_initial_state(), "The initial state is empty, so RLlib would carry none.")
+    _require(
+        all(torch.is_tensor(x) and x.dtype == torch.float32 for x in module.get_initial_state().values()),
+        "Make the initial state with `torch.zeros`. RLlib would take arrays too, but `play` stacks tensors.",
+    )
 
     runner = answer(**_SPACES, inference_only=True)
     mean, log_std, _ = _parts(runner.policy(obs, torch.zeros(200, 5, 2)), "mean", "log_std", "state")
     _require(not (mean.any() or log_std.any()), "Zero the head's last layer, weights and bias, to start.")
     _require(not _roll(runner, obs, [False] * 2).any(), "`_forward_inference` should add no noise.")
+    _roll(runner, obs[:1], [True, False])  # A lone env keeps its batch axis too.
     explored = _roll(runner, obs, [True] * 5)
     _require(explored.abs().max() <= 1, "An exploring action leaves [-1, 1]. Use `squash`.")
     noise = explored.atanh()
@@ -189,7 +202,10 @@ def _test_module(answer: Any) -> None:
     _shaped(out["actions"], (200, 5, 2), "In `_forward_train`, the actions")
     _require(out["actions"].requires_grad and out["log_prob"].requires_grad, "Training needs the gradients.")
     noise, inside = (out["actions"].atanh() - mean) / log_std.exp(), (out["actions"].abs() < 0.99).all(-1)
-    _require(0.6 < noise[inside].std() < 1.3, "`_forward_train` should draw fresh actions from the policy.")
+    _require(
+        0.6 < noise[inside].std() < 1.3,
+        "`_forward_train` should draw fresh actions from the policy, with standard normal noise.",
+    )
     _shaped(out["log_prob"], (200, 5), "`log_prob`")
     _require(
         _close(out["log_prob"][inside], build.example.squash(mean, log_std, noise)[1][inside], 1e-2),
@@ -309,6 +325,10 @@ def _test_replay(answer: Any) -> None:
     kept = set((batch["rewards"][batch["mask"]] // 100).tolist())
     _require(kept == {4, 5}, "With room for 12 steps, only the newest two episodes of 5 steps should stay.")
     _require(replay.steps == 10, "`steps` should go down when an episode is dropped.")
+    replay = answer(4, 0)
+    for number, steps in enumerate((1, 1, 1, 1, 3), 1):
+        replay.add(_pieces(number, steps, "terminated")[0])
+    _require(replay.steps == 4, "One piece can push out several short episodes. Drop until the rest fit.")
 
 
 def _test_n_step_targets(answer: Any) -> None:
@@ -398,8 +418,9 @@ def _test_losses(answer: Any) -> None:
         getattr(other, part).register_forward_hook(lambda _, __, q: hook(q).expand_as(q))
         return other
 
-    own_target = copy.deepcopy(module)
+    own_target, one_memory = copy.deepcopy(module), copy.deepcopy(module)
     own_target.target = own_target.critic
+    one_memory.target.memory = one_memory.critic.memory
     last, log_prob = mask & ~nn.functional.pad(mask[:, 1:], (0, 1)), out["log_prob"]
     mistakes = {
         "The critic's target bootstraps past a termination.": right("critic", terminated=mask & False),
@@ -407,12 +428,13 @@ def _test_losses(answer: Any) -> None:
         "Multiply the rewards by `config.reward_scale`.": right("critic", reward_scale=1),
         "The target should hold `config.n_step` rewards.": right("critic", n_step=1),
         "The target's values should come from `module.target`.": right("critic", own_target),
+        "The target's features should come from `module.target.memory`.": right("critic", one_memory),
         "The target's values lack the entropy bonus.": right("critic", log_prob=0 * log_prob),
         "The target's entropy bonus has the wrong sign.": right("critic", log_prob=-log_prob),
         "The target should take the lower twin.": right("critic", using("target", lambda q: q.mean(0))),
         "Average the twins' squared errors, rather than add them.": 2 * right("critic"),
     }
-    case = "Step `t` goes with `prev_actions[:, t + 1]` and the value at `t + 1`. For the critic loss"
+    case = "Does step `t` go with `prev_actions[:, t + 1]` and the value at `t + 1`? For the critic loss"
     expect(losses["critic"].sum(), right("critic"), mistakes=mistakes, case=case)
     _require(
         _close(_gradient(losses["critic"], weights["critic"]), _gradient(right("critic"), weights["critic"])),
@@ -466,11 +488,12 @@ def _test_learner(answer: Any) -> None:
 
 
 def _test_algorithm(answer: Any) -> None:
-    batches = []
+    batches, masks = [], []
 
     class Counting(build.example.SACLearner):  # type: ignore[name-defined]
         def compute_losses(self, *, fwd_out: Any, batch: Any) -> Any:
             batches.append(batch[DEFAULT_MODULE_ID]["obs"])
+            masks.append(batch[DEFAULT_MODULE_ID]["mask"])
             _require(
                 torch.is_tensor(batches[-1]), "The learner got arrays. Wrap them in a `MultiAgentBatch`."
             )
@@ -495,6 +518,7 @@ def _test_algorithm(answer: Any) -> None:
         result = algo.train()
         _require(len(batches) == 4, f"20 new steps at 5 an update pay for 4 updates, not {len(batches)}.")
         _shaped(batches[0], (7, 6, 3), "With 7 windows of 3 steps after 2 of burn-in, `obs`")
+        _require(torch.cat(masks).sum(1).max() == 3, "Give `sample` the config's `window`, then `burn_in`.")
         _require(not _close(batches[0], batches[1]), "Draw a fresh batch for each update.")
         _require(result.get("learners"), "Aggregate the learner's results under `learners`.")
         learned = algo.learner_group.get_weights()[DEFAULT_MODULE_ID]
