@@ -1,5 +1,8 @@
 """Build 14: the checks and hints for examples/r2d2_team.py."""
 
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
 
@@ -21,6 +24,7 @@ from rltutor.teaching.exercise import Mistake, expect
 from rltutor.teaching.source import notebook
 
 _ACTIONS = 5
+_TICK = 1e-5  # What each env step adds to a reward that tells when it was paid.
 _SEEN = spaces.Dict(observation=spaces.Box(-1, 1, (2, 4)), action_mask=spaces.MultiBinary(_ACTIONS))
 
 
@@ -72,9 +76,13 @@ def _test_td_target(answer: Any) -> None:
 
 def _test_n_step_target(answer: Any) -> None:
     reference = build.example.n_step_target
-    rewards, values, steps = torch.randn(4, 6), torch.randn(4, 6), torch.arange(6)
+    (rewards, values), steps = torch.randn(2, 4, 6).round(decimals=1), torch.arange(6)
     valid = (steps >= torch.tensor([[0], [0], [0], [2]])) & (steps < torch.tensor([[6], [4], [3], [6]]))
     ended = steps == torch.tensor([[-1], [3], [-1], [5]])
+
+    def agree(one: Tensor, other: Tensor) -> bool:
+        return torch.allclose(one[valid].float(), other[valid].float(), atol=1e-4, equal_nan=True)
+
     for n in (3, 1, 2, 8):
         arguments = rewards.clone(), values.clone(), ended, valid
         got = answer(*arguments, 0.7, n)
@@ -82,19 +90,32 @@ def _test_n_step_target(answer: Any) -> None:
             raise Mistake("Your function changes its arguments in place. Work on a `.clone()`.")
         if not isinstance(got, Tensor) or got.shape != valid.shape:
             raise Mistake("Return a tensor `[B, T]`, with a target for every step, the last ones too.")
+        repadded = answer(rewards + 10 * ~valid, values + 10 * ~valid, ended, valid, 0.7, n)
+        if not agree(got, repadded):
+            raise Mistake("Your targets take in padding. Go on to step t + 1 only if that step is valid.")
         last = valid & ~torch.cat([valid[:, 1:], torch.zeros(4, 1, dtype=torch.bool)], 1)
         mistakes = {
-            "Your targets take in padding. Stop at the last valid step.": (ended, torch.ones_like(valid), n),
-            "Your targets bootstrap past a terminal step.": (torch.zeros_like(ended), valid, n),
-            "The last valid step must bootstrap, unless it is terminated.": (ended | last, valid, n),
-            "Your targets hold one reward too many.": (ended, valid, n + 1),
-            "Your targets hold one reward too few.": (ended, valid, n - 1),
-        }
-        wrong = {
-            text: reference(rewards, values, e, v, 0.7, k)[valid] for text, (e, v, k) in mistakes.items()
+            "Your targets bootstrap past a terminal step.": (torch.zeros_like(ended), n),
+            "The last valid step must bootstrap, unless it is terminated.": (ended | last, n),
+            "Your targets hold one reward too many.": (ended, n + 1),
+            "Your targets hold one reward too few.": (ended, n - 1),
         }
         want = reference(rewards, values, ended, valid, 0.7, n)
-        expect(got[valid], want[valid], mistakes=wrong, case=f"With n = {n}, at the valid steps")
+        if agree(got, want):
+            continue
+        for text, (e, k) in mistakes.items():
+            if agree(got, reference(rewards, values, e, valid, 0.7, k)):
+                raise Mistake(text)
+        blank = torch.zeros_like(values)
+        if agree(*(f(rewards.clone(), blank.clone(), ended, valid, 0.7, n) for f in (answer, reference))):
+            raise Mistake(
+                "Your rewards add up, but the bootstrap is wrong. After k rewards it is the `next_values` of "
+                "the last of those steps, discounted k times. Near the end of a stretch, k is less than `n`."
+            )
+        for row, kept in enumerate(valid):  # A row is short enough to be shown whole.
+            paid, after = (np.round(x[row, kept].tolist(), 2).tolist() for x in (rewards, values))
+            case = f"With n = {n} and gamma = 0.7, for rewards {paid} and next values {after}"
+            expect(got[row, kept], want[row, kept], case=case + " that terminate" * bool(ended[row].any()))
 
 
 def _test_epsilon_greedy(answer: Any) -> None:
@@ -339,7 +360,9 @@ def _check_loss(learner: Any) -> None:
             module_id="team", config=learner.config, batch=batch, fwd_out=out
         )
 
-    def loss(values: Tensor, n: int = _setting("N_STEP"), ended: Tensor = ended) -> Tensor:
+    def loss(
+        values: Tensor, n: int = _setting("N_STEP"), ended: Tensor = ended, gamma: float = gamma
+    ) -> Tensor:
         targets = example.n_step_target(rewards, values.detach(), ended, valid, gamma, n)
         return (_at(q[:, :-1], actions) - targets)[valid].square().mean()
 
@@ -362,6 +385,9 @@ def _check_loss(learner: Any) -> None:
             _at(q_target, _best(q_target, mask))[:, 1:]
         ),
         "The next value comes from `q`. It should come from `q_target`.": loss(_at(q, _best(q, mask))[:, 1:]),
+        "Take the discount from `config.gamma`, not from `GAMMA`.": loss(
+            values[:, 1:], gamma=_setting("GAMMA")
+        ),
         "These are one-step targets. Use `N_STEP` rewards.": loss(values[:, 1:], n=1),
         "Your targets bootstrap past a terminal step.": loss(values[:, 1:], ended=torch.zeros_like(ended)),
     }
@@ -380,8 +406,9 @@ def _test_learner(answer: Any) -> None:
     env = build.example.Patrol()
     config = build.example.make_config(build.example.Patrol, 0).debugging(seed=None)
     config.training(gamma=0.6, lr=0.02).learners(learner_class=answer)
-    learner = config.build_learner(spaces={"team": (env.observation_spaces[0], env.action_spaces[0])})
-    module = learner.module["team"]
+    policies = dict.fromkeys(("team", "rivals"), (env.observation_spaces[0], env.action_spaces[0]))
+    learner = config.multi_agent(policies=set(policies)).build_learner(spaces=policies)
+    module, rivals = learner.module["team"], learner.module["rivals"]
     groups = [g for _, optimizer in learner.get_optimizers_for_module("team") for g in optimizer.param_groups]
     trained = {id(weights) for group in groups for weights in group["params"]}
     if any(id(weights) not in trained for weights in module.online.parameters()):
@@ -394,10 +421,13 @@ def _test_learner(answer: Any) -> None:
         return torch.nn.utils.parameters_to_vector(network.parameters()).detach()
 
     with torch.no_grad():
-        for weights in module.online.parameters():
+        for weights in (*module.online.parameters(), *rivals.online.parameters()):
             weights += torch.randn_like(weights)
+    rivals_target = flat(rivals.target)
     online, target, tau = flat(module.online), flat(module.target), _setting("TAU")
     learner.after_gradient_based_update(timesteps={})
+    if torch.equal(flat(module.target), target) != torch.equal(flat(rivals.target), rivals_target):
+        raise Mistake("With two policies, only one target network moves. Loop over `self.module.values()`.")
     if not torch.equal(flat(module.online), online):
         raise Mistake("The online network moved after the update. It is the target that follows.")
     mistakes = {
@@ -406,6 +436,23 @@ def _test_learner(answer: Any) -> None:
         "`TAU` is the share that the target moves, not the share that it keeps.": online.lerp(target, tau),
     }
     expect(flat(module.target), target.lerp(online, tau), mistakes=mistakes, case="As the target's weights")
+
+
+@contextmanager
+def _flooding(answer: Any) -> Iterator[list]:
+    """Have the `cut_windows` that `answer` calls fill a whole replay with each piece. Yields what it cut."""
+    names, pieces = inspect.unwrap(answer.training_step).__globals__, []
+    cut = names["cut_windows"]
+
+    def flood(*arguments: Any, **named: Any) -> list[dict]:
+        pieces.append(list(cut(*arguments, **named)))
+        return pieces[-1] * (_setting("CAPACITY") // len(pieces[-1]) + 1)
+
+    names["cut_windows"] = flood
+    try:
+        yield pieces
+    finally:
+        names["cut_windows"] = cut
 
 
 def _test_algorithm(answer: Any) -> None:
@@ -419,12 +466,16 @@ def _test_algorithm(answer: Any) -> None:
         def step(self, actions: dict) -> tuple:
             obs, _, *rest = super().step(actions)
             self.clock += 1
-            return obs, {agent: agent + self.clock / 1000 for agent in self.agents}, *rest
+            return obs, {agent: agent + self.clock * _TICK for agent in self.agents}, *rest
 
     class Watched(example.R2D2Learner):  # type: ignore[name-defined]
         def compute_loss_for_module(self, **arguments: Any) -> Tensor:
             batches.append((int(arguments["module_id"]), arguments["batch"]))
             return super().compute_loss_for_module(**arguments)
+
+    def paid() -> list[Tensor]:
+        """The rewards in each of the first policy's batches."""
+        return [batch["rewards"][batch["valid"]] for owner, batch in batches if owner == 0]
 
     updates, size = 4, _setting("BATCH_SIZE")
     steps = updates * _setting("STEPS_PER_UPDATE")
@@ -437,6 +488,7 @@ def _test_algorithm(answer: Any) -> None:
     algo = answer(config=config)
     try:
         algo.train()
+        first_round = paid()
         batches.clear()
         result = algo.train()
         acting, learned = algo.env_runner.module.get_state(), algo.learner_group.get_weights()
@@ -458,8 +510,8 @@ def _test_algorithm(answer: Any) -> None:
         raise Mistake("Each policy's batch should hold `BATCH_SIZE` windows of `WINDOW` steps.")
     if any((batch["rewards"][batch["valid"]].long() != owner).any() for owner, batch in batches):
         raise Mistake("A policy is trained on another's windows. Keep a replay for each `module_id`.")
-    drawn = [batch["rewards"][batch["valid"]] for owner, batch in batches if owner == 0]
-    old = torch.cat(drawn) < (steps + 0.5) / 1000
+    drawn = paid()
+    old = torch.cat(drawn) < (steps + 0.5) * _TICK
     if not old.any():
         raise Mistake("Only the newest windows are replayed. The replay should outlive a training step.")
     if old.all():
@@ -473,6 +525,21 @@ def _test_algorithm(answer: Any) -> None:
             "RLlib has not counted the steps, so `train()` would never return. Pass the runners' metrics to "
             "`self.metrics.aggregate`, once."
         )
+
+    batches.clear()
+    algo = answer(config=config)
+    try:
+        algo.train()
+        if not all(map(torch.equal, paid(), first_round)):
+            raise Mistake("Two runs with one seed draw different windows. Seed the draws from `config.seed`.")
+        with _flooding(answer) as flooded:
+            algo.train()
+            batches.clear()
+            algo.train()
+    finally:
+        algo.stop()
+    if flooded and (torch.cat(paid()) < (2 * steps + 0.5) * _TICK).any():
+        raise Mistake("Old windows are never dropped. A replay should keep only the latest `CAPACITY`.")
 
 
 class _Relay(MultiAgentEnv):
@@ -566,7 +633,8 @@ class _Witness(TorchRLModule):
 
 
 def _test_rollout(answer: Any) -> None:
-    seen, actions, seeds = spaces.Box(0, 20, (3,)), spaces.Discrete(_ACTIONS), range(1, 4)
+    seen, seeds = spaces.Box(0, 20, (3,)), range(1, 4)
+    actions: spaces.Discrete = spaces.Discrete(_ACTIONS)
 
     def witness(*agents: int, chooses: bool = True) -> _Witness:
         return _Witness(action_space=actions, model_config={"agents": agents, "chooses": chooses})

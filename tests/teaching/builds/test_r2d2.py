@@ -129,7 +129,8 @@ class R2D2(example.Algorithm):
         self.metrics.aggregate([self.env_runner.get_metrics()], key="env_runners")
         for piece in itertools.chain.from_iterable(episode.agent_episodes.values() for episode in episodes):
             state = self.get_module(piece.module_id).get_initial_state()
-            self.windows.setdefault(piece.module_id, []).extend(cut_windows(piece, state, 16, 4))
+            stored = self.windows.get(piece.module_id, []) + cut_windows(piece, state, 16, 4)
+            self.windows[piece.module_id] = stored[-example.CAPACITY :]
         for key, windows in self.windows.items():
             for _ in range(sum(episode.env_steps() for episode in episodes) // example.STEPS_PER_UPDATE):
                 batch = example.SampleBatch(example.stack(random.choices(windows, k=example.BATCH_SIZE)))
@@ -180,6 +181,11 @@ MISTAKES = {
         "past a terminal": {"terminated, gamma)": "terminated & False, gamma)"},
         "too many": {"n - 1": "n"},
         "too few": {"n - 1": "n - 2"},
+        "only if that step is valid": {"valid[:, 1:]": "valid[:, :-1]"},
+        "the bootstrap is wrong": {
+            "td_target(rewards, next_values,": "td_target(rewards, next_values / gamma,"
+        },
+        "and next values [": {"targets[:, 1:]": "targets[:, 1:] / gamma"},
         "the last ones too": {"return targets": "return targets[:, :-n]"},
     },
     "epsilon_greedy": {
@@ -242,6 +248,8 @@ MISTAKES = {
         "mask of step t": {NEXT_VALUES: 'double_q_value(q[:, 1:], fwd_out["q_target"][:, 1:], mask[:, :-1])'},
         "single Q-learning": {"double_q_value(q,": 'double_q_value(fwd_out["q_target"],'},
         "should come from `q_target`": {'fwd_out["q_target"]': "q"},
+        "not from `GAMMA`": {"config.gamma": "GAMMA"},
+        "only one target network": {"self.module.values()": '[self.module["team"]]'},
         "one-step targets": {"N_STEP": "1"},
         "towards the target network": {".detach()": ""},
         "never moves": {"lerp_": "lerp"},
@@ -256,6 +264,8 @@ MISTAKES = {
         "another's windows": {"choices(windows": 'choices(self.replay["0"]'},
         "Only the newest": {"        for episode in": "        self.replay.clear()\n        for episode in"},
         "same batch": {"self.rng.choices": "random.Random(0).choices"},
+        "Seed the draws": {"Random(config.seed)": "Random()"},
+        "never dropped": {"maxlen=CAPACITY": ""},
         "old weights": {"self.env_runner_group.sync_weights": "dict"},
         "has not counted": {'self.metrics.aggregate(metrics, key="env_runners")': "pass"},
     },
