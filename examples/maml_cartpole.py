@@ -39,7 +39,7 @@ from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from ray.rllib.policy.sample_batch import SampleBatch
 from torch import Tensor, nn
 
-# These three belong to the cart. The marks are mean returns after one inner step.
+# These limits belong to the cart. The marks are mean returns after one inner step.
 PASS_MARK = 150
 STOP_MARK = 165  # Training stops here, which leaves room for the test to be unlucky.
 MAX_STEPS = 2_000_000

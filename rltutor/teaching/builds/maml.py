@@ -68,8 +68,9 @@ def _need_tensors(got: Any, names: Any, what: str) -> None:
             raise Mistake(f"{what} should have a torch tensor under `{name}`.")
 
 
+@torch.no_grad()
 def _logp(module: Any, weights: Tensors, steps: Tensors) -> Tensor:
-    logits = module.logits(weights, steps["obs"]).detach()
+    logits = module.logits(weights, steps["obs"])
     return torch.distributions.Categorical(logits=logits).log_prob(steps["actions"])
 
 
@@ -95,6 +96,8 @@ def _test_policy(answer: Any) -> None:
             raise Mistake(
                 f"With {actions} actions, 4 observations gave logits of shape {list(logits.shape)}."
             )
+        if any(w.ndim == 2 and w.square().mean() * min(w.shape) > 9 for w in module.parameters()):
+            raise Mistake("The first weights are so large that tanh saturates. Divide them by √inputs.")
         if logits.softmax(-1).max() > 1.1 / actions:
             raise Mistake("The new policy already prefers some actions. Start the last layer near zero.")
 
@@ -111,6 +114,12 @@ def _test_policy(answer: Any) -> None:
             raise Mistake("Return the logits as they are, before any softmax.")
         if _same(logits + module.logits(tasks[0], -obs), 2 * module.logits(tasks[0], 0 * obs)):
             raise Mistake("The network is linear. Put a tanh between its layers.")
+        first, second = (_gradient(row[0], _own(module)) for row in module.logits(_own(module), obs[:2]))
+        if _same(first, second):
+            raise Mistake(
+                "The new policy's gradient is the same for every observation, so it could never tell them "
+                "apart. The hidden layers must start with random weights, not zeros."
+            )
 
         stacked = {name: torch.stack([weights[name] for weights in tasks]) for name in tasks[0]}
         for rows in (4, 1, 6):  # As many rows as tasks comes first: there a wrong broadcast raises nothing.
@@ -197,7 +206,8 @@ def _test_play(answer: Any) -> None:
                 raise Mistake(
                     "`logp` should be the log-probability of the action, under that task's weights."
                 )
-            greedy.append(steps["actions"] == module.logits(own, steps["obs"]).argmax(-1))
+            with torch.no_grad():  # Autograd refuses what was made under `torch.inference_mode`.
+                greedy.append(steps["actions"] == module.logits(own, steps["obs"]).argmax(-1))
     if torch.cat(greedy).all():
         raise Mistake("The actions are greedy. A policy gradient needs them drawn from the softmax.")
 
@@ -357,11 +367,16 @@ def _test_learner(answer: Any) -> None:
     got, reference = loss(answer), partial(loss, example.MAMLLearner)
     want = reference()
     each = [reference({name: column[rows["task"] == i] for name, column in rows.items()}) for i in range(3)]
+    clamped = []
+    for before, after in zip(parts[:3], parts[3:], strict=True):
+        ratio = example.ratios(module, example.inner_step(module, _own(module), before, 0.4), after)
+        clamped.append((ratio.clamp(0.8, 1.2) * after["advantages"]).mean())
     mistakes = {
         "RLlib minimises the loss, so return minus the objective.": -want,
         "Take the mean over the tasks, not the sum.": 3 * want,
         "The outer objective is taken at the module's own weights. Adapt them first.": reference(inner_lr=0),
         "The ratio is not clipped.": reference(clip_param=1e9),
+        "Each row earns the lesser of two terms, not always the clamped one.": -torch.stack(clamped).mean(),
         "The two rounds are swapped.": reference(rows | {"adapted": ~rows["adapted"]}),
         "All tasks share one inner step. Each needs its own.": reference(rows | {"task": 0 * rows["task"]}),
         "Long tasks count for more. Take each task's mean first.": (25 * each[0] + 6 * each[1] + 12 * each[2])
@@ -469,7 +484,15 @@ def _test_maml(answer: Any) -> None:
 def _check_adapt(algo: Any, rounds: list[dict[str, Any]]) -> None:
     example, module = build.example, algo.get_module()
     start = _flat(_own(module), _own(module)).detach()
-    result = algo.adapt([20.0, 9.0])
+    try:
+        result = algo.adapt([20.0, 9.0])
+    except RuntimeError as error:
+        if "does not require grad" not in str(error):
+            raise
+        raise Mistake(
+            "`inner_step` needs gradients. Give it `dict(module.named_parameters())`, not a `state_dict` or "
+            "a detached copy, and do not call it under `torch.no_grad`."
+        ) from None
     if [(each["tasks"], each["episodes"]) for each in rounds] != [([20.0, 9.0], 8), ([20.0, 9.0], 2)]:
         raise Mistake("`adapt` should play its tasks twice: for `inner_episodes`, then for `outer_episodes`.")
     if not isinstance(result, Sequence) or len(result) != 3:

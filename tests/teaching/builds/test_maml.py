@@ -37,7 +37,7 @@ class OtherPolicy(TorchRLModule):
         return {"action_dist_inputs": self.net(batch["obs"])}
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def other_play(module, weights, envs):
     def episode(own, env):
         rows, over, (obs, _) = [], False, env.reset()
@@ -161,6 +161,8 @@ MISTAKES = [
     ("Policy", "*self.observation_space.shape", "4", "input size"),
     ("Policy", "int(self.action_space.n)", "6", "logits of shape"),
     ("Policy", "0.01", "1", "already prefers"),
+    ("Policy", " / layer.in_features**0.5", "", "saturates"),
+    ("Policy", "std=gain", "std=0 * gain", "not zeros"),
     ("Policy", 'weights[f"layers.{i}.bias"]', "self.layers[i].bias", "module's own weights"),
     ("Policy", "return obs", "return obs.detach()", "No gradient"),
     ("Policy", "return obs", "return obs.softmax(-1)", "before any softmax"),
@@ -207,6 +209,7 @@ MISTAKES = [
     ("MAMLLearner", "(objectives).mean()", "(objectives).sum()", "not the sum"),
     ("MAMLLearner", "inner_step(module, start, before, config.inner_lr)", "start", "Adapt them first"),
     ("MAMLLearner", "clipped * ", "ratio * ", "not clipped"),
+    ("MAMLLearner", "min(ratio * ", "min(clipped * ", "lesser of two terms"),
     ("MAMLLearner", "before, after = ", "after, before = ", "swapped"),
     ("MAMLLearner", "== task)", ">= 0)", "share one inner step"),
     ("MAMLLearner", "torch.stack(objectives)", "torch.tensor([x.item() for x in objectives])", "no gradient"),
@@ -229,6 +232,7 @@ MISTAKES = [
         "tasks, [start] * len(tasks), config.outer",
         "second round needs",
     ),
+    ("MAML", "dict(module.named_parameters())", "module.state_dict()", "needs gradients"),
     ("MAML", "return weights, before,", "return before, weights,", "weights first"),
     ("MAML", " + self.iteration", "", "same tasks"),
     ("MAML", ", num_epochs=config.num_epochs", "", "num_epochs"),
