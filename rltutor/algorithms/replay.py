@@ -42,7 +42,7 @@ class ReplayAlgorithm(CourseAlgorithm):
         )
         self._in_step = True
         self.metrics.aggregate(metrics, key=ENV_RUNNER_RESULTS)
-        return [piece if piece.is_numpy else piece.to_numpy() for piece in pieces]
+        return pieces if self.config.episodes_to_numpy else [piece.to_numpy() for piece in pieces]
 
     def updates_due(self, new_steps: int) -> int:
         """Count `new_steps` env steps, and return the number of updates that they pay for."""

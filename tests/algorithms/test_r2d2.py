@@ -169,9 +169,10 @@ def test_padding_never_changes_the_loss_and_weights_scale_it(build):
 @pytest.mark.parametrize(
     "env", [functools.partial(Inspection, steps=12), TicTacToe], ids=["at once", "in turn"]
 )
-def test_replay_holds_what_each_agent_saw_and_remembered(build, env):
+@pytest.mark.parametrize("to_numpy", [True, False])
+def test_replay_holds_what_each_agent_saw_and_remembered(build, env, to_numpy):
     config = small(env, {"lstm_use_prev_reward": True}, num_steps_sampled_before_learning_starts=10**6)
-    algo = build(shared(config))
+    algo = build(shared(config).env_runners(episodes_to_numpy=to_numpy))
     rltutor.train(algo, steps=400)  # Episodes are cut between samples.
     module, buffer = learner_of(algo).module["all"], algo.replay["all"].buffer
     firsts = first_steps(algo, "all")
