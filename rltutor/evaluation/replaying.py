@@ -162,7 +162,7 @@ class Replay:
                         if name not in found:
                             found[name] = values.new_zeros(*shape, *values.shape[2:])
                         found[name][rows, :steps] = values
-                if not last:
+                if not last and tree.flatten(states):  # Without its LSTM, a module of ours has no state.
                     after = tree.flatten(out[Columns.STATE_OUT])
                     for state, new in zip(tree.flatten(states), after, strict=True):
                         state[rows + 1] = new

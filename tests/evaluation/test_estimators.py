@@ -16,6 +16,7 @@ from rltutor.envs.maintenance import exact_value
 from rltutor.envs.probes import ActionProbe, DiscountProbe, MemoryProbe
 from rltutor.evaluation.estimators import METHODS, EstimateWarning
 from rltutor.evaluation.replaying import Replay
+from rltutor.files import COURSE_ROOT
 from rltutor.modules.marwil import MARWILModule
 from rltutor.modules.streak import streak_module
 
@@ -202,3 +203,12 @@ def test_fqe_says_when_the_log_shows_no_time_limit(log):
         estimate_value(
             streak(TARGET), Dataset(episodes, log.observation_space, log.action_space), method="fqe"
         )
+
+
+@pytest.mark.parametrize("name", ["no_memory", "marwil"])
+def test_a_shipped_agent_gives_its_own_long_episodes_their_logged_probabilities(name):
+    agent = rltutor.load_agent(COURSE_ROOT / "data" / f"cartpole_{name}.safetensors")
+    data = rltutor.record(agent, "rltutor/CartPoleNoVelocity-v0", episodes=8)
+    assert max(map(len, data)) > 32  # More than one window.
+    for logp, episode in zip(Replay(agent, data, True).logp(), data, strict=True):
+        assert np.allclose(logp, episode.action_logp, atol=1e-3)
