@@ -157,6 +157,13 @@ def test_pettingzoos_checker_catches_rewards_that_are_never_cleared():
         def __init__(self):
             super().__init__(payout=lambda board, mover: {mover: 1.0})
 
+        def step(self, action):
+            mover = self.agent_selection
+            shown = self._cumulative_rewards[mover]
+            super().step(action)
+            if action is not None:
+                self._cumulative_rewards[mover] += shown
+
     (found,) = problems(Leaky)
     assert "PettingZoo's API test" in found and "accumulated" in found
 
