@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import msgpack_numpy
 from packaging.version import Version
 from ray import __version__ as ray_version
 from ray import cloudpickle
-from ray.rllib.utils.checkpoints import try_import_msgpack
 
 from rltutor.errors import InputError
 from rltutor.runtime.checkpoint_files import CLASS_FILE, METADATA_FILE, read_seal
@@ -68,7 +68,7 @@ def read_state(folder: Path) -> Any:
     if found[0].suffix == ".pkl":
         return read_pickle(found[0])
     with _reading(found[0]):
-        return try_import_msgpack(error=True).loads(found[0].read_bytes(), strict_map_key=False)
+        return msgpack_numpy.loads(found[0].read_bytes(), strict_map_key=False)
 
 
 def module_folders(folder: Path) -> list[Path]:

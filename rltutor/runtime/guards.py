@@ -25,6 +25,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import msgpack_numpy
 import ray
 from ray._common.utils import get_system_memory
 from ray.rllib.algorithms.algorithm import Algorithm
@@ -34,6 +35,7 @@ from ray.rllib.env import multi_agent_env_runner
 from ray.rllib.env.env_runner import EnvRunner
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+from ray.rllib.utils import checkpoints
 from ray.rllib.utils.actor_manager import FaultTolerantActorManager
 from ray.rllib.utils.filter import RunningStat
 from ray.tune.trainable import trainable
@@ -75,6 +77,8 @@ def install() -> None:
         (ConnectorPipelineV2, "merge_states", filters.merge_states),
         (Algorithm, "restore_from_path", _wrap_restore(Algorithm.restore_from_path)),
         (trainable.Trainable, "_setup_logdir", _wrap_logdir(trainable.Trainable._setup_logdir)),
+        # RLlib's own patches `msgpack` for good, after which Ray sends arrays to its runners as dicts.
+        (checkpoints, "try_import_msgpack", lambda error=False: msgpack_numpy),
         (trainable, "UtilMonitor", _Monitor),
         (multi_agent_env_runner, "MultiAgentEpisode", TurnSafeEpisode),
         (trainable, "DEFAULT_STORAGE_PATH", trainable.DEFAULT_STORAGE_PATH),

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
+import msgpack
 import numpy as np
 import pytest
 import torch
@@ -249,6 +250,8 @@ def test_msgpack_replaces_pickles_and_resumes(build, tmp_path, config):
     assert state_of(restored) == state_of(algo)
     restored.train()
     restored.stop()
+    with pytest.raises(TypeError):  # If `msgpack` took arrays, Ray would garble those that it sends.
+        msgpack.dumps(np.zeros(1))
 
 
 class AnyLegal(RLModule):
