@@ -127,7 +127,8 @@ def test_with_no_step_done_the_script_is_the_example(nb):
 
 def test_the_script_takes_what_the_answers_use_as_it_stands(nb):
     nb(
-        "import functools, json, rltutor; from operator import add, sub\nUNUSED = 1\nTABLE = {}\nZERO = math.sin(0)",
+        "import functools, json, rltutor; from operator import add, sub\n"
+        "UNUSED = 1\nTABLE = {}\nZERO = math.sin(0)",
         "for key in (3, 4, 5):\n    TABLE[key] = key",
         "def look(x):\n    return 'stale'",
         "%%time\nclass Base:\n    extra = ZERO",
