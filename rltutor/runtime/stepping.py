@@ -27,7 +27,7 @@ def step(runner: Any, stock: Callable[..., Any], actions: Any) -> Any:
             _check_finite(result[1], "step", "a reward")
         # Only an episode that is sampled whole can grow this long. The first env stands for all.
         limit = getattr(runner, "patience", MAX_EPISODE_STEPS)
-        if len(runner._ongoing_episodes[0]) >= limit:
+        if any(len(episode) >= limit for episode in getattr(runner, "_ongoing_episodes", ())[:1]):
             raise EndlessEpisode(limit)
     except (TrainingError, EndlessEpisode):
         runner._needs_initial_reset = True  # The envs are mid-step; the next sample starts afresh.
