@@ -3,7 +3,7 @@
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rltutor.errors import InputError
@@ -41,3 +41,24 @@ def atomic_file(path: PathLike) -> Iterator[Path]:
         scratch.replace(target)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(path: Path, *, busy: str | None = None) -> Iterator[None]:
+    """Hold the lock file `path`, which the system frees if the process is killed, and then remove it.
+
+    If another holds it, wait or, given the message `busy`, refuse.
+    """
+    import filelock  # `rltutor doctor` uses this file, and must run when packages are missing.
+
+    lock = filelock.FileLock(path, thread_local=False)
+    try:
+        lock.acquire(blocking=busy is None)
+    except filelock.Timeout:
+        raise InputError(busy) from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Windows keeps an open file, and filelock then removes it.
+            os.unlink(lock.lock_file)
+        lock.release()

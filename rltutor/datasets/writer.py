@@ -5,11 +5,10 @@ import itertools
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-import filelock
 import numpy as np
 from gymnasium import spaces
 
@@ -19,7 +18,7 @@ from rltutor.datasets.formats import journal, native
 from rltutor.datasets.printing import printable
 from rltutor.datasets.validation import SCALAR, conform, misfit
 from rltutor.errors import InputError
-from rltutor.files import PathLike, absolute
+from rltutor.files import PathLike, absolute, locked
 
 
 class DatasetWriter:
@@ -184,22 +183,9 @@ class DatasetWriter:
         return array[0]
 
 
-@contextlib.contextmanager
-def _sole_writer(path: Path) -> Iterator[None]:
-    """The system frees the lock if the process is killed."""
-    lock = filelock.FileLock(path.with_name(f".{path.name}.lock"), thread_local=False)
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        raise InputError(
-            f"Another DatasetWriter has {path} open. Close that one, or choose another path."
-        ) from None
-    try:
-        yield
-    finally:
-        with contextlib.suppress(OSError):  # Windows keeps an open file, and filelock then removes it.
-            os.unlink(lock.lock_file)
-        lock.release()
+def _sole_writer(path: Path) -> contextlib.AbstractContextManager[None]:
+    busy = f"Another DatasetWriter has {path} open. Close that one, or choose another path."
+    return locked(path.with_name(f".{path.name}.lock"), busy=busy)
 
 
 def _identity(path: Path) -> tuple[int, ...] | None:

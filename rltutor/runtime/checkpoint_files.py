@@ -16,15 +16,13 @@ import shutil
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from filelock import FileLock
-
 from rltutor.errors import InputError
-from rltutor.files import atomic_file
+from rltutor.files import atomic_file, locked
 
 FORMAT_VERSION = 2
 METADATA_FILE = "rllib_checkpoint.json"
@@ -209,9 +207,9 @@ def _is_old_litter(litter: Path) -> bool:
     return bool(re.fullmatch(r"\.partial\w{8}", litter.name)) and names <= {*_TOP_FILES, *_PARTS}
 
 
-def _lock(folder: Path) -> FileLock:
-    """Two kernels that save to one folder take turns. The system frees the lock of one that is killed."""
-    return FileLock(Path(tempfile.gettempdir(), f"rltutor-{zlib.crc32(os.fsencode(folder)):08x}.lock"))
+def _lock(folder: Path) -> AbstractContextManager[None]:
+    """Two kernels that save to one folder take turns."""
+    return locked(Path(tempfile.gettempdir(), f"rltutor-{zlib.crc32(os.fsencode(folder)):08x}.lock"))
 
 
 def _crc(path: Path) -> int:
