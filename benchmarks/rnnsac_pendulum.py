@@ -12,4 +12,4 @@ def run(seed: int) -> pd.DataFrame:
 
 
 if __name__ == "__main__":
-    run_study("rnnsac_pendulum", {"defaults": (run, range(5))}, about=__doc__)
+    run_study("rnnsac_pendulum", {"defaults": (run, range(10))}, about=__doc__)
