@@ -3,15 +3,14 @@
 import contextlib
 import copy
 import inspect
-import random
 from collections.abc import Callable, Iterable, Iterator
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
-import numpy as np
-import torch
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.utils.checkpoints import Checkpointable
+
+from rltutor.runtime.randomness import same_random_numbers
 
 _TRIALS = 200  # A mapping may draw its opponent at random, or from the episode's id.
 
@@ -20,7 +19,7 @@ def policies_by_agent(mapping_fn: Callable[..., Any], agents: Iterable[Any]) -> 
     """The policies that each agent gets over many new episodes; none, if the function needs a real one."""
     episodes, mapping_fn = [MultiAgentEpisode() for _ in range(_TRIALS)], _twin(mapping_fn, {})
     found: dict[Any, set[Any]] = {}
-    with _same_random_numbers():
+    with same_random_numbers():
         for agent in agents:
             found[agent] = set()
             with contextlib.suppress(Exception):
@@ -55,14 +54,3 @@ def _names_in(code: Any) -> Iterator[str]:
     yield from code.co_names
     for inner in filter(inspect.iscode, code.co_consts):
         yield from _names_in(inner)
-
-
-@contextlib.contextmanager
-def _same_random_numbers() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)

@@ -14,6 +14,7 @@ from IPython.display import display
 
 from rltutor.drawing import GREEN, GREY, ORANGE
 from rltutor.errors import STRICT_VARIABLE
+from rltutor.runtime.randomness import same_random_numbers
 from rltutor.teaching.display import code_html, note, text_html
 from rltutor.teaching.failures import causes, explain, type_name, unwritten
 from rltutor.teaching.source import notebook, paste, standalone
@@ -123,15 +124,10 @@ def _problem(failure: Exception | None, answer: Any) -> str | None:
 @contextmanager
 def _own_random_numbers() -> Iterator[None]:
     """Every check draws the same numbers, and none changes those that the notebook draws next."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            for seed in (random.seed, np.random.seed, torch.manual_seed):
-                seed(0)
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+    with same_random_numbers():
+        for seed in (random.seed, np.random.seed, torch.manual_seed):
+            seed(0)
+        yield
 
 
 def expect(
