@@ -36,14 +36,20 @@ def step(runner: Any, stock: Callable[..., Any], actions: Any) -> Any:
 
 
 def reset(runner: Any, stock: Callable[..., Any], *, seed: int | None = None, **kwargs: Any) -> Any:
-    """Seed each env once. One that replaces a failed env gets a seed of its own, made from the runner's."""
+    """Seed each env once. A remote runner's envs, and any that replace failed ones, get a scrambled seed.
+
+    RLlib gives env `i` of runner `k` the seed `seed + k + i`, so runners would share nearly all their envs.
+    """
     if runner._seed is not None:
         env, count = getattr(runner, "_seeded", (None, 0))
         if env is runner.env:
             seed = None
         else:
             fresh = int(np.random.SeedSequence([runner._seed, count]).generate_state(1)[0])
-            seed, runner._seeded = fresh if count else runner._seed, (runner.env, count + 1)
+            seed, runner._seeded = (
+                fresh if count or runner.worker_index else runner._seed,
+                (runner.env, count + 1),
+            )
     result = stock(runner, seed=seed, **kwargs)
     _check_observations(runner, result[0], "reset")
     return result

@@ -93,6 +93,19 @@ def test_a_readers_connector_may_fill_in_missing_values(build):
     assert np.isfinite(rltutor.train(build(config), iterations=1, progress=False)["total_loss"]).all()
 
 
+def test_seeded_remote_runners_share_no_env_and_repeat_from_run_to_run(build):
+    def starts():
+        config = small(MaskedPPOConfig, "CartPole-v1").env_runners(num_env_runners=2)
+        sampled = build(config).env_runner_group.foreach_env_runner(
+            lambda runner: [episode.get_observations(0) for episode in runner.sample(num_timesteps=2)],
+            local_env_runner=False,
+        )
+        return np.concatenate(sampled)
+
+    first = starts()
+    assert len(np.unique(first, axis=0)) == 4 and np.array_equal(first, starts())
+
+
 def test_restarted_envs_are_seeded_and_do_not_repeat_themselves(build):
     def starts():
         calls = []
