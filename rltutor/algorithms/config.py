@@ -142,12 +142,18 @@ class CourseConfig(AlgorithmConfig):
         return specs
 
     def build_env_to_module_connector(self, *args: Any, **kwargs: Any) -> Any:
-        pipeline = super().build_env_to_module_connector(*args, **kwargs)
-        seen = pipeline.input_observation_space
-        each = seen.values() if self.is_multi_agent and isinstance(seen, spaces.Dict) else [seen]
-        if self.READS_MASKS and self.revision > 1 and any(map(has_mask, each)):
-            refuse_altered_masks(pipeline)
-        return pipeline
+        def build(own: Any) -> Any:
+            config = copy.copy(self)
+            object.__setattr__(config, "_env_to_module_connector", own)  # The config may be frozen.
+            return super(CourseConfig, config).build_env_to_module_connector(*args, **kwargs)
+
+        # The user's connectors are judged before they join a pipeline, where a mask's dict may crash them.
+        if (own := self._env_to_module_connector) and self.READS_MASKS and self.revision > 1:
+            seen = build(None).input_observation_space
+            each = seen.values() if self.is_multi_agent and isinstance(seen, spaces.Dict) else [seen]
+            if any(map(has_mask, each)):
+                return build(lambda *given: refuse_altered_masks(own(*given)))
+        return super().build_env_to_module_connector(*args, **kwargs)
 
     @property
     def _model_config_auto_includes(self) -> dict[str, Any]:

@@ -75,9 +75,9 @@ def _reads_last(module: Any) -> bool:
     return any(name != "obs" for name in getattr(module, "inputs_read", ()))
 
 
-def refuse_altered_masks(pipeline: Any) -> None:
-    """Raise if an env-to-module pipeline holds a stock connector that would spoil an action mask."""
-    for connector in pipeline.connectors:
+def refuse_altered_masks(given: Any) -> Any:
+    """Return a connector, list or pipeline, unless it holds a stock connector that would spoil a mask."""
+    for connector in given if isinstance(given, list | tuple) else getattr(given, "connectors", [given]):
         if isinstance(connector, MeanStdFilter):
             raise InputError(
                 "MeanStdFilter would rescale the action mask along with the features, so that 0 no "
@@ -88,3 +88,4 @@ def refuse_altered_masks(pipeline: Any) -> None:
                 "FlattenObservations would bury the action mask among the features, where it masks "
                 "nothing. Remove it: the module flattens the features itself."
             )
+    return given

@@ -164,6 +164,10 @@ def test_a_policy_that_varies_by_episode_has_to_be_chosen(build, tmp_path):
     assert rltutor.evaluate(agent, TicTacToe).mean == 0
 
 
+def two_probes(connectors):
+    return team(small(Probes), {"red": "a", "blue": "b"}).env_runners(env_to_module_connector=connectors)
+
+
 def test_a_stock_teams_filters_are_repeated_agent_by_agent(build):
     def connectors(env, spaces, device):
         return [FlattenObservations(multi_agent=True), MeanStdFilter(multi_agent=True)]
@@ -232,6 +236,9 @@ def wrong_size():
             lambda: small(MaskProbe).env_runners(env_to_module_connector=lambda *_: FlattenObservations()),
             "bury",
         ),
+        (lambda: two_probes(lambda env, spaces, device: [MeanStdFilter(multi_agent=True)]), "rescale"),
+        (lambda: two_probes(lambda env: MeanStdFilter()), "rescale"),
+        (lambda: two_probes(lambda *_: FlattenObservations()), "bury"),
     ],
 )
 def test_a_set_up_that_cannot_work_is_refused_before_training(build, config, message):
