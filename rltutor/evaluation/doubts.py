@@ -26,6 +26,18 @@ def _leeway(returns: np.ndarray) -> float:
     return max(0.01, 0.05 - returns.std() / (np.abs(returns).mean() or 1))
 
 
+def unlogged_steps(data: Dataset, gamma: float, horizon: int) -> list[str]:
+    """A doubt, if steps that still count lie beyond every episode, and the task may run on to them."""
+    longest = max(map(len, data))
+    fixed_length = all(e.terminated and len(e) == longest for e in data)
+    if longest >= horizon or fixed_length or gamma**longest < 0.01:
+        return []
+    return [
+        f"No logged episode goes beyond step {longest:,}. If this policy lasts longer, the values of its "
+        "later steps are guesses, and neither the interval nor the effective sample size shows that."
+    ]
+
+
 def impossible(value: float, data: Dataset, gamma: float, horizon: int) -> list[str]:
     """A doubt, if no episode made of the logged rewards could return `value`."""
     final = np.array([e.rewards[-1] for e in data if e.terminated])

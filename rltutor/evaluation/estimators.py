@@ -12,7 +12,7 @@ from rltutor.datasets.dataset import Dataset
 from rltutor.datasets.episode import Episode
 from rltutor.datasets.summary import probability_warnings
 from rltutor.errors import InputError, check_choice, check_number
-from rltutor.evaluation.doubts import MIN_EFFECTIVE_EPISODES, contradiction, impossible
+from rltutor.evaluation.doubts import MIN_EFFECTIVE_EPISODES, contradiction, impossible, unlogged_steps
 from rltutor.evaluation.fqe import fitted_q_with_errors, held_out_values
 from rltutor.evaluation.replaying import Replay
 from rltutor.inference.agent import Agent
@@ -136,6 +136,8 @@ def estimate_value(
                 "policy may last longer, give the task's time limit as `horizon`."
             )
         doubts += impossible(value, data, gamma, horizon)
+    if method == "fqe":
+        doubts += unlogged_steps(data, gamma, horizon)
     if not effective >= MIN_EFFECTIVE_EPISODES:
         doubts.append(
             f"The {count:,} episodes are worth only {effective:.1f} of this policy's own, so trust neither "

@@ -209,10 +209,12 @@ def test_fqe_says_when_the_log_shows_no_time_limit(log):
         Episode(e.observations[: 3 + i % 2], e.actions[: 2 + i % 2], e.rewards[: 2 + i % 2], terminated=True)
         for i, e in enumerate(log[:200])
     ]
+    data = Dataset(episodes, log.observation_space, log.action_space)
     with pytest.warns(EstimateWarning, match="Only 3 steps were counted"):
-        estimate_value(
-            streak(TARGET), Dataset(episodes, log.observation_space, log.action_space), method="fqe"
-        )
+        estimate_value(streak(TARGET), data, method="fqe")
+    with pytest.warns(EstimateWarning, match="No logged episode goes beyond step 3"):
+        estimate_value(streak(TARGET), data, method="fqe", horizon=10)
+    assert not estimate_value(streak(TARGET), data, method="fqe", horizon=10, gamma=0.1).warnings
 
 
 @pytest.mark.parametrize("name", ["no_memory", "marwil"])
