@@ -148,7 +148,7 @@ def unpaid():
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        (lambda: ppo(rltutor.as_rllib(unpaid)), "Every episode has earned 0.00"),
+        (lambda: ppo(rltutor.as_rllib(unpaid)), "Every training episode has earned 0.00"),
         (lambda: RNNSACConfig().environment(unpaid), "no update yet"),
         (lambda: ppo("rltutor/ProbeMemory-v0"), "learned for only 2 iterations"),
         (lambda: R2D2Config().environment(unpaid).training(steps_per_update=500), "try `gamma=0.9`"),
@@ -164,6 +164,11 @@ def test_a_run_that_ends_no_better_than_random_says_why(build, capsys, config, c
 def test_one_odd_iteration_does_not_decide_whether_the_critic_is_blamed(explained, blamed):
     table = pd.DataFrame({"return_mean": [1, 2, 3], "total_loss": 1.0, "vf_explained_var": explained})
     assert any("critic" in cause for cause in advice._causes(None, table, np.zeros(2))) is blamed
+
+
+def test_a_sparse_reward_is_blamed_although_a_random_episode_found_it():
+    table = pd.DataFrame({"return_mean": [-500] * 3, "total_loss": 1.0})
+    assert "has earned -500" in next(advice._causes(None, table, np.array([-500, -420])))
 
 
 def test_a_run_that_learns_or_is_hidden_says_nothing(build, capsys):

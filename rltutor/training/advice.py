@@ -86,14 +86,15 @@ def _causes(algo: Any, table: pd.DataFrame, random: np.ndarray) -> Iterator[str]
         found = (table[column].dropna() for column in table if str(column).rpartition("/")[2] == name)
         return [values for values in found if len(values)]
 
-    returns = np.concatenate([table["return_mean"].dropna(), random])
+    explored = table["return_mean"].dropna()
+    returns = np.concatenate([explored, random])
     if not series("total_loss"):
         yield "It has made no update yet. Train past `num_steps_sampled_before_learning_starts`."
         return
-    if not np.ptp(returns):
+    if not np.ptp(explored if len(explored) >= 3 else returns):  # A random episode may have been luckier.
         yield (
-            f"Every episode has earned {figure(returns[0])}, so there is nothing to learn from. Check the "
-            "reward, make it less sparse, or start nearer the goal."
+            f"Every training episode has earned {figure(returns[0])}, so there is nothing to learn from. "
+            "Check the reward, make it less sparse, or start nearer the goal."
         )
     if any(abs(q.iloc[-1]) > 10 * np.abs(returns).max() > 0 for q in series("q_mean")):
         yield "Its Q-values are over ten times any return. Lower the learning rate, `tau` or `gamma`."
