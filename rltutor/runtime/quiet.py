@@ -1,7 +1,10 @@
 """The harmless messages that Ray prints, each silenced by name. Everything else still shows."""
 
 import logging
+import sys
 import warnings
+
+from ray._private.worker import WORKER_MODE, global_worker
 
 # logger: parts of the messages to drop
 HARMLESS_LOGS = {
@@ -30,9 +33,17 @@ def _is_news(record: logging.LogRecord) -> bool:
     return not any(part in message for part in HARMLESS_LOGS[record.name])
 
 
+def _report_unless_exit(failure: "sys.UnraisableHookArgs") -> None:
+    """Ray ends a finished trial's process by a signal, whose `SystemExit` often lands in a `__del__`."""
+    if failure.exc_type is not SystemExit:
+        sys.__unraisablehook__(failure)
+
+
 def silence_harmless_messages() -> None:
     """Install the filters in this process. Calling it again changes nothing."""
     for name in HARMLESS_LOGS:
         logging.getLogger(name).addFilter(_is_news)
     for pattern in HARMLESS_WARNINGS:
         warnings.filterwarnings("ignore", message=pattern)
+    if global_worker.mode == WORKER_MODE and sys.unraisablehook is sys.__unraisablehook__:
+        sys.unraisablehook = _report_unless_exit
