@@ -99,6 +99,7 @@ def test_other_right_answers_pass(exercise, answer):
         (ex.filtering, lambda o, m, s: (o - m) / s, "must be clipped"),
         (ex.filtering, lambda o, m, s: np.minimum((o - m) / s, 10), "one side"),
         (ex.filtering, lambda o, m, s: np.clip((o - m) / s, -10, 10), "float32"),
+        (ex.filtering, lambda o, m, s: torch.tensor((o - m) / s).clamp(-10, 10).float(), "NumPy array"),
         (ex.filtering, lambda o, m, s: np.subtract(o, m, out=o), "in place"),
         (ex.filtering, lambda o, m, s: np.maximum((o - m) / s, -10), "not from above"),
         (ex.filtering, lambda o, m, s: np.clip(o - m, -10, 10) / s, "Clip last"),

@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 import torch
 
@@ -36,6 +38,12 @@ def step(total=torch.sum, update=lambda w, change: w + change, **options):
         return {name: update(weights[name], lr * g) for name, g in zip(weights, gradients, strict=True)}
 
     return take
+
+
+def step_by_backward(weights, objective, lr):
+    with warnings.catch_warnings(action="ignore"):
+        objective.sum().backward(create_graph=True, inputs=list(weights.values()))
+    return {name: w + lr * w.grad for name, w in weights.items()}
 
 
 def stub(*arguments):
@@ -87,6 +95,9 @@ def test_right_answers_pass_and_a_stub_does_not(exercise, another_way):
         (ex.OUTER_OBJECTIVE, outer(lambda r, c, a: torch.minimum(r * a, r.clamp(-0.3, 0.3) * a)), "round 1"),
         (ex.INNER_STEP, step(retain_graph=True), "autograd misjudges"),
         (ex.INNER_STEP, step(), "autograd misjudges"),
+        (ex.INNER_STEP, step(create_graph=True, retain_graph=False), "needs this graph again"),
+        (ex.INNER_STEP, step_by_backward, "twice as far"),
+        (ex.GAP, lambda r: round(r.max(0).mean() - r.mean(1).max()), "2.25"),
         (ex.INNER_STEP, step(torch.mean, create_graph=True), "Sum them"),
         (ex.INNER_STEP, step(update=lambda w, change: w - change, create_graph=True), "downhill"),
         (ex.INNER_STEP, step(update=lambda w, change: (w + change).detach()), "cut off"),

@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from rltutor.teaching.controllers import STEP_SECONDS, expert, novice
 from rltutor.teaching.exercise import NOT_STARTED
@@ -98,6 +99,7 @@ def test_other_correct_answers_pass():
     assert ex.last_step.verdict(targets(lambda e: e.terminated)) is None
     assert ex.reweighting.verdict(lambda logp, n: [1 / (n * math.exp(x)) for x in logp]) is None
     assert ex.reweighting.verdict(lambda logp, n: 1 / (n * np.exp(logp) + 1e-8)) is None
+    assert ex.reweighting.verdict(lambda logp, n: torch.as_tensor(-logp).exp() / n) is None
     assert ex.epsilon_greedy.verdict(lambda a, g, e, n: np.log(e / n + (1 - e) * np.eye(n)[g])[a]) is None
     assert ex.logging_bug.verdict(logged(lambda e: {"actions": list(e.actions)})) is None
 

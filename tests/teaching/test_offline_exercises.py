@@ -51,6 +51,12 @@ def returns_into_rewards(rewards, last_value, terminated, gamma):
     return rewards
 
 
+def returns_by_division(rewards, last_value, terminated, gamma):
+    rewards = torch.cat([rewards, last_value[None] * (not terminated)])
+    discounts = gamma ** torch.arange(len(rewards))
+    return ((rewards * discounts).flip(0).cumsum(0).flip(0) / discounts)[:-1]
+
+
 def core(fault=None):
     class Plain(nn.Module):
         output_size = 4
@@ -72,6 +78,7 @@ def core(fault=None):
                 "last step": (out[:, -1], after),
                 "tuple": (out, (h, c)),
                 "old state": (out, state),
+                "squeezed": (out, {"h": h.squeeze(), "c": c.squeeze()}),
                 "detached": (out.detach(), after),
                 "no memory": (nn.functional.pad(obs, (0, 1)), after),
             }
@@ -163,6 +170,8 @@ WRONG = [
     (four.memory, core("old state"), "a step at a time"),
     (four.memory, core("change within window"), "a step at a time"),
     (four.memory, core("layer axis"), "for its layers"),
+    (four.memory, core("squeezed"), "and no other"),
+    (four.returns, returns_by_division, "long episode"),
     (four.memory, core("last step"), "every step"),
     (four.memory, core("tuple"), "as a dict"),
     (four.memory, core("detached"), "No gradient"),

@@ -115,6 +115,8 @@ def test_other_right_answers_pass(exercise, answer):
         (ex.gain, lambda a, b: ((a - b).mean(), np.hypot(error(a), error(b))), "Subtract first"),
         (ex.gain, lambda a, b: (abs(a - b).mean(), error(abs(a - b))), "drop the signs"),
         (ex.gain, lambda a, b: (np.median(a - b), error(a - b)), "median"),
+        (ex.gain, lambda a, b: (abs((a - b).mean()), error(a - b)), "Keep the mean's sign"),
+        (ex.gain, lambda a, b: ((a - b).mean(), 2 * error(a - b)), "two standard errors"),
         (ex.gain, lambda a, b: ((b - a).mean(), error(a - b)), "sign"),
         (ex.gain, lambda a, b: ((a - b).mean(), (a - b).std(ddof=1)), "single episodes"),
         (ex.gain, lambda a, b: ((a - b).mean(), (a - b).std(ddof=1) / len(a)), "not by the number"),

@@ -78,6 +78,7 @@ def test_right_answers_pass_and_a_stub_does_not(exercise, another_way):
         (ex.exploring, lambda *given: explore()(*given).numpy(), "tensor"),
         (ex.bootstrap, next_value(lambda o, t, m: o * m), "still there"),
         (ex.bootstrap, next_value(lambda o, t, m: o), "no part"),
+        (ex.bootstrap, next_value(lambda o, t, m: legal(o, ~m)), "wrong way round"),
         (ex.bootstrap, next_value(lambda o, t, m: legal(t, m)), "target network both"),
         (ex.bootstrap, next_value(judge=lambda o, t: o), "online network both"),
         (ex.bootstrap, next_value(lambda o, t, m: torch.where(m, o, -10)), "low enough"),

@@ -119,7 +119,7 @@ ANSWERS = {
             "into the padding": lambda r, v, d, m, g, n: n_step_target(r, v, d, m | True, g, n),
             "one step ahead": lambda r, v, d, m, g, n: r + g * ~d * v,
             "one too many": lambda r, v, d, m, g, n: n_step_target(r, v, d, m, g, n + 1),
-            "discounted": lambda r, v, d, m, g, n: n_step_target(r, v, d, m, 1, n),
+            "once more than the last": lambda r, v, d, m, g, n: n_step_target(r, v / g, d, m, g, n),
             "shape": lambda r, v, d, m, g, n: r[:, 0],
         },
     ),

@@ -56,6 +56,7 @@ WRONG = [
     (RETURN, lambda r, g: r[0] + g * sum(r[1:]), "once"),
     (RETURN, lambda r, g: start.discounted_return(r, 0.99), "whatever `gamma` is"),
     (RETURN, lambda r, g: start.discounted_return(r[:100], g), "For 600 rewards"),
+    (RETURN, lambda r, g: sum(g ** r.index(x) * x for x in r), "the answer is `7`"),
     (RETURN, backwards_in_place, "caller's list"),
     (PLAY, partial(loop, reset=0), "agent.reset()"),
     (PLAY, partial(loop, reset=2), "during the episode"),

@@ -66,7 +66,9 @@ def _test_normalise(answer: Answer) -> None:
         }
         want = preprocessing.normalise(obs, mean, std)
         expect(got, want, mistakes=mistakes, case=f"For the observation {values}")
-    if getattr(got, "dtype", None) != np.float32:
+    if not isinstance(got, np.ndarray):
+        raise Mistake("The values are right. Return them as a NumPy array: `network` makes the tensor.")
+    if got.dtype != np.float32:
         raise Mistake("The values are right, but the network wants float32. End with `.astype(obs.dtype)`.")
 
 

@@ -37,8 +37,8 @@ def _test_gap(answer: Answer) -> None:
     expect(
         answer(np.array([[5.0, 9.0], [4.0, 1.0], [0.0, 2.0]])), 0.0, case="With one policy best everywhere"
     )
-    costs = np.array([[-1.0, -9.0], [-7.0, -2.0], [-4.0, -3.0]])
-    expect(answer(costs.copy()), 2.0, case=f"For {costs.tolist()}")
+    costs = np.array([[-1.0, -9.0], [-7.0, -2.0], [-4.0, -3.5]])
+    expect(answer(costs.copy()), 2.25, case=f"For {costs.tolist()}")
 
 
 def _two_tasks() -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -160,6 +160,20 @@ def _test_inner_step(answer: Answer) -> None:
     )
     slope = torch.autograd.grad(adapted["a"].sum(), start)[0]
     expect(slope, [1.6, 2.2], mistakes={silent: [1.0, 1.0]}, case="As the slope of the new weights")
+    _test_repeated_steps(answer)
+
+
+def _test_repeated_steps(answer: Answer) -> None:
+    """The learner steps from the same weights again and again, and differentiates through each step."""
+    start = torch.zeros(2, requires_grad=True)
+    piled_up = {"`backward()` adds to `.grad`, so a second call steps twice as far. Use `grad`.": [0.2, 0.2]}
+    for _ in range(2):
+        adapted = answer({"a": start}, start.exp(), 0.1)["a"]
+        expect(adapted, [0.1, 0.1], mistakes=piled_up, case="For `exp` at 0, and a step size of 0.1")
+        try:
+            torch.autograd.grad(adapted.sum(), start)
+        except RuntimeError as error:
+            raise Mistake("The outer step needs this graph again. Remove `retain_graph=False`.") from error
 
 
 GAP = Exercise(

@@ -103,6 +103,9 @@ def _test_returns(answer: Callable[..., Any]) -> None:
         raise Mistake("The numbers are right. Return them as one tensor.")
     returns = answer(torch.tensor([0.0, -1.0]), torch.tensor(-5.0), False, 0.9)
     expect(returns, [-4.95, -5.5], case="For rewards [0, -1], gamma 0.9 and a last value of -5, cut short")
+    returns = answer(torch.ones(200), torch.tensor(2.0), False, 0.5)
+    if not returns.isfinite().all():
+        raise Mistake("`gamma**t` rounds to 0 in a long episode, and you divide by it. Work backwards.")
 
 
 def _test_weights(answer: Callable[..., Any]) -> None:
@@ -210,7 +213,8 @@ def _test_memory(answer: Callable[..., Any]) -> None:
             if getattr(result[1].get(name), "shape", None) != (rows, *part.shape):
                 raise Mistake(
                     f"The next state's `{name}` must have the shape that it came in with, "
-                    f"{[rows, *part.shape]}. An LSTM's own state has an axis for its layers in front."
+                    f"{[rows, *part.shape]}. An LSTM's own state has an axis for its layers in front: take "
+                    "that off, and no other."
                 )
         return result[0], result[1]
 
@@ -231,6 +235,7 @@ def _test_memory(answer: Callable[..., Any]) -> None:
                 "Your core gives one result on a whole window and another a step at a time, so it would not "
                 "act as it trained. Start from `state`, and return a state with all that the next step needs."
             )
+    run(obs[:1, :1])  # An agent acts on a batch of one, whose axis `squeeze()` would drop.
     if not (whole.requires_grad and list(core.parameters())):
         raise Mistake("No gradient reaches your weights. Make the layers in `__init__`, and detach nothing.")
 

@@ -57,9 +57,7 @@ def _test_mask_logits(answer: Answer) -> None:
     if torch.allclose(got, want):
         raise Mistake("You return probabilities. Return logits: RLlib applies the softmax.")
     mistakes = {
-        "Multiplying makes an illegal logit 0, and a logit of 0 is still likely.": (logits * mask).softmax(
-            -1
-        ),
+        "Your illegal logits are about 0, and a logit of 0 is still likely.": (logits * mask).softmax(-1),
         "Adding the mask only makes the legal actions a little likelier.": (logits + mask).softmax(-1),
         "Multiplying by a large negative number raises a negative logit. Replace it instead.": torch.where(
             mask > 0, logits, -1e9 * logits
@@ -68,9 +66,12 @@ def _test_mask_logits(answer: Answer) -> None:
     }
     expect(got.softmax(-1), want, mistakes=mistakes, case="After a softmax")
     if answer(torch.tensor([[-500.0, 500.0]]), torch.tensor([[1.0, 0.0]])).softmax(-1)[0, 1] > 0:
-        raise Mistake("An illegal action still wins if its logit is 1,000 ahead. Push it much further down.")
+        raise Mistake("An illegal action can still win where the legal logits are low. Push it further down.")
     if answer(torch.tensor([[-1.0, -2.0]]), torch.tensor([[1.0, 0.0]])).softmax(-1)[0, 1] > 0:
         raise Mistake("An illegal action keeps a small probability. It must be exactly 0: go much lower.")
+    windows, masks = torch.stack([logits, -2 * logits]), torch.stack([mask, mask.flip(0)])
+    want = mask_logits(windows, masks).softmax(-1)
+    expect(answer(windows, masks).softmax(-1), want, case="For `[batch, time, actions]`, after a softmax")
     padded = answer(torch.ones(2, 3, 4, requires_grad=True), torch.zeros(2, 3, 4))
     if not padded.log_softmax(-1).isfinite().all():
         raise Mistake("A row of padding, whose mask is all 0, must stay finite too.")
@@ -125,6 +126,9 @@ def _test_losing_lines(answer: Answer) -> None:
             raise Mistake("Return a list of tuples of moves.")
         if lines and sorted(tuple(line[::-1]) for line in lines) == sorted(losing_lines(careless, side)):
             raise Mistake("Your lines are backwards. Put each move in front of the rest of its line.")
+        theirs = [line[side == "x" :: 2] for line in losing_lines(careless, side)]
+        if sorted(map(tuple, lines)) == sorted(theirs):
+            raise Mistake("Your lines hold only the opponent's moves. Include `side`'s too.")
         for line in lines:
             _replay(line, careless, side)
         if not lines:

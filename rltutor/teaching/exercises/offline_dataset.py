@@ -170,7 +170,7 @@ def _test_uniform_weights(answer: Answer) -> None:
         expect(answer(given := logp.copy(), n), want, mistakes=mistakes, case=case)
         if (given != logp).any():
             raise Mistake("You overwrite the log's probabilities. Build a new array.")
-    if np.max(answer(np.log([0.5, 1e-4]), 2)) < 4999:
+    if max(answer(np.log([0.5, 1e-4]), 2)) < 4999:
         raise Mistake("You cap the weights. That is a common trade-off, but they then average less than 1.")
 
 

@@ -130,29 +130,30 @@ def _test_td_target(answer: Callable[..., Any]) -> None:
 
 
 def _test_paired_gain(answer: Callable[..., Any]) -> None:
-    ours, theirs = np.array([11.0, 25.0, 31.0, 45.0]), np.array([10.0, 20.0, 30.0, 40.0])
-    got, error = answer(ours.copy(), theirs.copy()), 2 / np.sqrt(3)
-    apart = [np.sqrt((ours.var(ddof=ddof) + theirs.var(ddof=ddof)) / 4) for ddof in (0, 1)]
+    ours, theirs = np.array([11.0, 25.0, 31.0, 45.0, 53.0]), np.array([10.0, 20.0, 30.0, 40.0, 50.0])
+    got, error = answer(ours.copy(), theirs.copy()), 2 / np.sqrt(5)
+    apart = [np.sqrt((ours.var(ddof=ddof) + theirs.var(ddof=ddof)) / 5) for ddof in (0, 1)]
     unpaired = "You take the spread of each policy by itself. Subtract first, episode by episode."
     for wrong in apart:
         if np.shape(got) == (2,) and np.allclose(got, (3, wrong)):
             raise Mistake(unpaired)
     mistakes = {
         "The sign is reversed. The gain is `ours - theirs`.": (-3, error),
-        "That is the spread of single episodes. Divide it by the square root of their number.": (
-            3,
-            2 * error,
-        ),
-        "Divide by the square root of the number of episodes, not by the number.": (3, error / 2),
-        "Nearly. Pass `ddof=1`, since the mean comes from the same episodes.": (3, 1),
+        "That is the spread of single episodes. Divide it by the square root of their number.": (3, 2),
+        "That is two standard errors. Return one.": (3, 2 * error),
+        "Divide by the square root of the number of episodes, not by the number.": (3, 0.4),
+        "Nearly. Pass `ddof=1`, since the mean comes from the same episodes.": (3, 0.8),
     }
-    expect(got, (3, error), mistakes=mistakes, case="For gains of 1, 5, 1 and 5")
+    expect(got, (3, error), mistakes=mistakes, case="For gains of 1, 5, 1, 5 and 3")
     mistakes = {
         "You drop the signs. An episode that ours loses must count against it.": (3, 1),
         "Take the mean of the gains, not their median.": (-2, 7 / 3),
     }
     got = answer(np.array([8.0, 18.0, 35.0]), np.array([10.0, 20.0, 30.0]))
     expect(got, (1 / 3, 7 / 3), mistakes=mistakes, case="For gains of -2, -2 and 5")
+    mistakes = {"Keep the mean's sign. It is negative when ours is the worse policy.": (2, 1)}
+    got = answer(np.array([9.0, 17.0]), np.array([10.0, 20.0]))
+    expect(got, (-2, 1), mistakes=mistakes, case="For gains of -1 and -3")
 
 
 def _test_speedup(answer: Callable[..., Any]) -> None:

@@ -91,7 +91,8 @@ def _test_next_value(answer: Answer) -> None:
         "The bug is still there. Some next states get the wrong value, and some the right one.": valued(
             online * mask
         ),
-        "Now the mask plays no part in the choice, so an illegal action can win.": valued(online),
+        "An illegal action wins, so the mask plays no part in the choice, or is the wrong way round. It is "
+        "True where an action is legal.": valued(online),
         "Your target network both chooses and judges. The online network chooses.": valued(
             mask_logits(target, mask)
         ),

@@ -118,7 +118,9 @@ def _test_target(answer: Callable[..., Any]) -> None:
             ),
             "Your target looks one step ahead, whatever `n` is.": target(n=1),
             "Your target holds `n + 1` rewards, one too many.": target(n=n + 1),
-            "Nothing in your target is discounted.": target(gamma=1.0),
+            "The value that you bootstrap from must be discounted once more than the last reward.": (
+                n_step_target(rewards, values / gamma, terminated, valid, gamma, n)[valid]
+            ),
         }
         inputs = (rewards, values, terminated, valid)
         given = [tensor.clone() for tensor in inputs]

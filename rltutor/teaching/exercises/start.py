@@ -41,6 +41,7 @@ def _test_discounted_return(answer: Callable[..., Any]) -> None:
     if rewards != [1, 2, 8]:
         raise Mistake("You change the caller's list. `reversed(rewards)` goes backwards without doing so.")
     expect(answer([-3.0, 10.0], 0.9), 6, case="For [-3, 10] and a gamma of 0.9")
+    expect(answer([4.0, 4.0, 4.0], 0.5), 7, case="For [4, 4, 4] and a gamma of 0.5")
     expect(answer([1.0] * 600, 1.0), 600, case="For 600 rewards of 1 and a gamma of 1")
 
 
