@@ -75,9 +75,10 @@ def _reads_last(module: Any) -> bool:
     return any(name != "obs" for name in getattr(module, "inputs_read", ()))
 
 
-def refuse_altered_masks(given: Any) -> Any:
+def refuse_altered_masks(pipeline: Any) -> Any:
     """Return a connector, list or pipeline, unless it holds a stock connector that would spoil a mask."""
-    for connector in given if isinstance(given, list | tuple) else getattr(given, "connectors", [given]):
+    listed = isinstance(pipeline, list | tuple)
+    for connector in pipeline if listed else getattr(pipeline, "connectors", [pipeline]):
         if isinstance(connector, MeanStdFilter):
             raise InputError(
                 "MeanStdFilter would rescale the action mask along with the features, so that 0 no "
@@ -88,4 +89,4 @@ def refuse_altered_masks(given: Any) -> Any:
                 "FlattenObservations would bury the action mask among the features, where it masks "
                 "nothing. Remove it: the module flattens the features itself."
             )
-    return given
+    return pipeline
