@@ -8,13 +8,13 @@ from ray.rllib.connectors.env_to_module import MeanStdFilter
 from study import run_study, seeds
 
 import rltutor
-from rltutor.envs.greenhouse import Greenhouse
+from rltutor.envs.greenhouse import Hothouse
 
 
 def mistakes(seed: int) -> pd.DataFrame:
     algo = (
         PPOConfig()
-        .environment(rltutor.as_rllib(Greenhouse))
+        .environment(rltutor.as_rllib(Hothouse))
         .env_runners(
             num_env_runners=0,
             num_envs_per_env_runner=25,
@@ -40,7 +40,7 @@ def mistakes(seed: int) -> pd.DataFrame:
         "not rescaled": replace(policy, action_scaling="none"),
     }
     returns = [
-        rltutor.evaluate(rltutor.Agent({"": one}), Greenhouse, episodes=50, explore=name == "sampled").mean
+        rltutor.evaluate(rltutor.Agent({"": one}), Hothouse, episodes=50, explore=name == "sampled").mean
         for name, one in loops.items()
     ]
     return pd.DataFrame({"steps": table["steps"].iloc[-1], "loop": list(loops), "return": returns})

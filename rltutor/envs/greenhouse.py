@@ -32,3 +32,18 @@ class Greenhouse(gym.Env):
 
     def observe(self) -> np.ndarray:
         return np.array([self.inside, self.target, self.outside], np.float32)
+
+
+class Hothouse(Greenhouse):
+    """The same task, with a fourth reading that has no effect on it: the air pressure, in pascals."""
+
+    observation_space = gym.spaces.Box(np.float32([250, 250, 250, 9e4]), np.float32([350, 350, 350, 11e4]))
+    pressure = 101_325.0
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self.pressure = self.np_random.uniform(99_000, 103_000)
+        return self.observe(), {}
+
+    def observe(self) -> np.ndarray:
+        return np.append(super().observe(), np.float32(self.pressure))

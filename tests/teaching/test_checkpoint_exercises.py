@@ -12,7 +12,7 @@ from ray.rllib.utils.spaces.space_utils import unsquash_action
 
 import rltutor
 from rltutor.cli.lessons import NOTEBOOKS
-from rltutor.envs.greenhouse import Greenhouse
+from rltutor.envs.greenhouse import Greenhouse, Hothouse
 from rltutor.teaching.exercise import NOT_STARTED
 from rltutor.teaching.exercises import checkpoint_to_actions as ex
 
@@ -146,14 +146,15 @@ def test_the_reference_rescales_as_rllib_does():
         np.testing.assert_allclose(ex.rescale(action, space.low, space.high), unsquash_action(action, space))
 
 
-def test_the_greenhouse_pays_a_thermostat_and_not_a_cold_heater():
+@pytest.mark.parametrize("env", [Greenhouse, Hothouse])
+def test_the_greenhouse_pays_a_thermostat_and_not_a_cold_heater(env):
     def thermostat(obs):
-        inside, target, outside = obs
+        inside, target, outside = obs[:3]
         return np.float32([125 * (inside - outside + 4 * (target - inside))]).clip(0, 4000)
 
-    rltutor.check_env(Greenhouse)
-    assert rltutor.evaluate(thermostat, Greenhouse).mean > 38
-    assert rltutor.evaluate(lambda obs: np.float32([0]), Greenhouse).mean < 6
+    rltutor.check_env(env)
+    assert rltutor.evaluate(thermostat, env).mean > 38
+    assert rltutor.evaluate(lambda obs: np.float32([0]), env).mean < 6
 
 
 @pytest.mark.parametrize("package", ["onnx", "onnxruntime", "onnxscript"])

@@ -39,7 +39,7 @@ def draw_nights(panels: Sequence[Axes], episodes: Mapping[str, Episode]) -> None
     """`nights`, on two panels."""
     left, right = panels
     for (name, episode), colour, dashes in zip(episodes.items(), (RED, BLUE), ("--", "-"), strict=False):
-        inside, target, outside = (episode.observations - _ZERO_CELSIUS).T
+        inside, target, outside = (episode.observations[:, :3] - _ZERO_CELSIUS).T
         left.plot(inside, dashes, color=colour)
         right.plot(episode.actions.ravel(), dashes, color=colour, label=name)
     left.plot(target, ":", color="black", label="target")
