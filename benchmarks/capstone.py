@@ -13,7 +13,7 @@ from study import run_study, seeds
 from rltutor.files import COURSE_ROOT
 from rltutor.teaching.capstone import MARKS
 
-SEEDS = seeds(5)
+SEEDS = seeds(10)
 
 
 def play(track: str, seed: int, **parameters: object) -> pd.DataFrame:

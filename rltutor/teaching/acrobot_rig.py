@@ -52,6 +52,9 @@ class Deployed:
         return int(action)
 
 
-def deployed_return(path: PathLike, episodes: int = 100) -> float:
-    """The mean return of an ONNX file on the rig."""
+def deployed_return(path: PathLike, episodes: int = 300) -> float:
+    """The mean return of an ONNX file on the rig.
+
+    A good policy times out in about one episode in 40, at -500, so a mean of only 100 is off by about 7.
+    """
     return rltutor.evaluate(Deployed(path), rig, episodes=episodes).mean
