@@ -37,7 +37,7 @@ class Greenhouse(gym.Env):
 class Hothouse(Greenhouse):
     """The same task, with a fourth reading that has no effect on it: the air pressure, in pascals."""
 
-    observation_space = gym.spaces.Box(np.float32([250, 250, 250, 9e4]), np.float32([350, 350, 350, 11e4]))
+    observation_space = gym.spaces.Box(np.array([250, 250, 250, 90_000]), np.array([350, 350, 350, 110_000]))
     pressure = 101_325.0
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
