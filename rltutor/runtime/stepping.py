@@ -46,10 +46,8 @@ def reset(runner: Any, stock: Callable[..., Any], *, seed: int | None = None, **
             seed = None
         else:
             fresh = int(np.random.SeedSequence([runner._seed, count]).generate_state(1)[0])
-            seed, runner._seeded = (
-                fresh if count or runner.worker_index else runner._seed,
-                (runner.env, count + 1),
-            )
+            seed = fresh if count or runner.worker_index else runner._seed
+            runner._seeded = runner.env, count + 1
     result = stock(runner, seed=seed, **kwargs)
     _check_observations(runner, result[0], "reset")
     return result

@@ -124,9 +124,10 @@ def _test_losing_lines(answer: Answer) -> None:
             ) from None
         if not isinstance(lines, list):
             raise Mistake("Return a list of tuples of moves.")
-        if lines and sorted(tuple(line[::-1]) for line in lines) == sorted(losing_lines(careless, side)):
+        want = sorted(losing_lines(careless, side))
+        if lines and sorted(tuple(line[::-1]) for line in lines) == want:
             raise Mistake("Your lines are backwards. Put each move in front of the rest of its line.")
-        theirs = [line[side == "x" :: 2] for line in losing_lines(careless, side)]
+        theirs = [line[side == "x" :: 2] for line in want]
         if sorted(map(tuple, lines)) == sorted(theirs):
             raise Mistake("Your lines hold only the opponent's moves. Include `side`'s too.")
         for line in lines:
@@ -135,7 +136,7 @@ def _test_losing_lines(answer: Answer) -> None:
             raise Mistake(
                 "You find no line against a careless player. A lost board gives `[()]`: one empty line."
             )
-        if sorted(map(tuple, lines)) != sorted(losing_lines(careless, side)):
+        if sorted(map(tuple, lines)) != want:
             raise Mistake(
                 "Your lines do lose, but some are missing or repeated. Try every move of the opponent's."
             )
